@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# A second run gets a folder of its own, so that the first is kept.
+OUT ?= runs/sepsis$(if $(wildcard runs/sepsis),-$(shell date +%Y%m%d-%H%M%S))
+
+.PHONY: run test install
+
+run: .venv/installed
+	$(BIN)/worldmodel run sepsis --out $(OUT)
+
+test: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --requirement constraints.txt
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev,icu-sepsis]"
+	touch $@

@@ -1,0 +1,1 @@
+"""Off-policy evaluation: estimators, intervals, the verdict and the report."""

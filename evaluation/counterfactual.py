@@ -1,0 +1,57 @@
+"""Counterfactual-augmented importance sampling (Tang and Wiens, 2023).
+
+An annotation is the return of an action that was not taken, if the target policy followed it.
+NaN marks an action without one.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from worldmodel.networks import pick
+
+
+def equal_shares(action: Tensor, annotations: Tensor) -> Tensor:
+    """[N, A] Each step's weight, shared equally by its logged and its annotated actions."""
+    present = annotations.isfinite().scatter(-1, action[..., None], True).to(annotations.dtype)
+    return present / present.sum(-1, keepdim=True)
+
+
+def augmented_behaviour(behaviour: Tensor, action: Tensor, shares: Tensor, kind: Tensor) -> Tensor:
+    """[N, A] pb+(b) = sum over a of pb(a) * E[share of b | kind, a].
+
+    Steps of one `kind` [N] must have been equally likely to be annotated. An action never logged
+    in a kind keeps its own weight. A step's own shares in place of this mean would be a bias.
+    """
+    n_actions = behaviour.shape[-1]
+    augmented = torch.empty_like(behaviour)
+    for rows in kind.argsort().split(kind.unique(return_counts=True)[1].tolist()):
+        index = action[rows, None].expand(-1, n_actions)
+        own = torch.eye(n_actions, dtype=shares.dtype)
+        mean_shares = own.scatter_reduce(0, index, shares[rows], "mean", include_self=False)
+        augmented[rows] = behaviour[rows] @ mean_shares
+    return augmented
+
+
+def step_terms(
+    target: Tensor, augmented: Tensor, shares: Tensor, action: Tensor, annotations: Tensor
+) -> tuple[Tensor, Tensor]:
+    """[N] each: the logged action's ratio k(a), and the sum of k(b) * annotation(b)."""
+    ratio = torch.where(shares > 0, shares * target / augmented, 0.0)
+    return pick(ratio, action), (ratio * annotations.nan_to_num()).sum(-1)
+
+
+def c_pdis_returns(ratio: Tensor, reward: Tensor, annotated: Tensor, discount: float) -> Tensor:
+    """[B] v[0] of v[t] = ratio * (reward + discount * v[t + 1]) + annotated. C-PDIS is its mean.
+
+    Tensors are [B, T], padded with ratio 1 and zeros. Without annotations this is PDIS; with
+    every action annotated it is C*-PDIS; with one step it is C-IS.
+    """
+    weight = ratio.cumprod(dim=1)
+    steps = weight * reward + F.pad(weight[:, :-1], (1, 0), value=1.0) * annotated
+    return steps @ discount ** torch.arange(reward.shape[1], dtype=reward.dtype)
+
+
+def c_pdis_weights(ratio: Tensor, annotated_ratio: Tensor) -> Tensor:
+    """[B] Each episode's total weight, from the sum [B, T] of its annotated actions' ratios."""
+    return c_pdis_returns(ratio, torch.zeros_like(ratio), annotated_ratio, 1.0) + ratio.prod(dim=1)

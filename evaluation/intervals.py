@@ -1,0 +1,76 @@
+"""95% intervals by bootstrap over groups."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+Statistic = Callable[[Tensor], Tensor]
+"""From how often each episode is drawn [..., B] to an estimate [...]."""
+FEWEST_GROUPS = 5
+
+
+class Interval(NamedTuple):
+    """None stands for a figure that the logs cannot support."""
+
+    value: float | None
+    low: float | None = None
+    high: float | None = None
+
+    @property
+    def sign(self) -> int:
+        """1 if the whole interval is above zero, -1 if it is below, and otherwise 0."""
+        if self.low is None or self.high is None:
+            return 0
+        return (self.low > 0) - (self.high < 0)
+
+
+def bootstrap(
+    statistics: Mapping[str, Statistic], group: Tensor, resamples: int = 2000, seed: int = 0
+) -> dict[str, Interval]:
+    """An interval for each statistic, all from the same resamples of the episodes' groups [B].
+
+    Percentile intervals are too narrow when a few groups carry most of the variance, as they do
+    under importance weights. So each is widened to cover a Student interval, whose degrees of
+    freedom count the groups that really carry it (Satterthwaite's approximation).
+    """
+    distinct, member = group.unique(return_inverse=True)
+    n, generator = len(distinct), torch.Generator().manual_seed(seed)
+    draws: dict[str, list[Tensor]] = {name: [] for name in statistics}
+    for chunk in torch.arange(resamples).split(max(1, 2_000_000 // len(group))):
+        drawn = torch.randint(n, (len(chunk), n), generator=generator)
+        ones = torch.ones(drawn.shape, dtype=torch.float64)
+        counts = torch.zeros_like(ones).scatter_add_(1, drawn, ones)[:, member]
+        for name, statistic in statistics.items():
+            draws[name].append(statistic(counts))
+    return {name: _interval(statistics[name], torch.cat(draws[name]), member) for name in draws}
+
+
+def _interval(statistic: Statistic, draws: Tensor, member: Tensor) -> Interval:
+    n = int(member.max()) + 1
+    with torch.enable_grad():
+        counts = torch.ones(n, dtype=torch.float64, requires_grad=True)
+        estimate = statistic(counts[member])
+        (influence,) = torch.autograd.grad(estimate, counts)
+    if not estimate.isfinite():
+        return Interval(None)
+    value, usable = estimate.item(), draws[draws.isfinite()]
+    if n < FEWEST_GROUPS or len(usable) < 0.99 * len(draws):
+        return Interval(value)
+    share = (influence / influence.abs().max()).square()
+    freedom = (2 * share.sum().square() / share.square().sum()).nan_to_num(n).clamp(max=n - 1)
+    half = _student_quantile(freedom.item()) * usable.std().item() * (n / (n - 1)) ** 0.5
+    low, high = usable.quantile(usable.new_tensor([0.025, 0.975])).tolist()
+    return (
+        Interval(value, min(low, value - half), max(high, value + half))
+        if half < torch.inf
+        else Interval(value)
+    )
+
+
+def _student_quantile(freedom: float) -> float:
+    """The 97.5% point of Student's t by Fisher's expansion: within 1% from 2 degrees of freedom."""
+    return sum(
+        c / freedom**i for i, c in enumerate([1.959964, 2.372272, 2.822499, 2.555850, 1.589534])
+    )

@@ -1,0 +1,115 @@
+"""The report's figures, as images that a page can hold inline. They show means, never rows."""
+
+import base64
+import io
+from typing import Any
+
+import matplotlib
+import torch
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+from torch import Tensor
+
+from evaluation.report.words import ESTIMATOR_NAMES
+from worldmodel.dynamics.diagnostics import Forecasts
+
+POLICY, LOGGED, FAINT = "#1f6fb2", "#c56a12", "#7d8590"
+MOST_CHOICES = 12
+style = matplotlib.rc_context(
+    {
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "axes.titlesize": 10,
+        "font.size": 10,
+        "legend.frameon": False,
+        "svg.hashsalt": "worldmodel",
+        "text.parse_math": False,
+    }
+)
+
+
+def _inline(figure: Figure) -> str:
+    svg = io.BytesIO()
+    figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+
+
+def _short(text: str) -> str:
+    return text if len(text) <= 28 else text[:27] + "\u2026"
+
+
+@style
+def values(results: dict[str, Any]) -> str:
+    """Logged practice and the main estimators. Intervals far wider than the rest run off."""
+    shown = {ESTIMATOR_NAMES[n]: results["estimates"][n] for n in ("wdr", "wis", "c_pdis")}
+    rows = {"Logged practice": results["logged"], **shown}
+    figure = Figure(figsize=(6.4, 2.3), layout="constrained")
+    axes = figure.subplots()
+    for y, (row, colour) in enumerate(
+        zip(rows.values(), (LOGGED, POLICY, FAINT, FAINT), strict=True)
+    ):
+        if row["low"] is not None:
+            axes.plot([row["low"], row["high"]], [y, y], color=colour, linewidth=2)
+        if row["value"] is not None:
+            axes.plot(row["value"], y, "o", color=colour)
+    axes.axvline(results["logged"]["value"], color=LOGGED, linewidth=0.8, linestyle=":")
+    if "true_value" in results:
+        axes.axvline(results["true_value"], color="black", linewidth=0.8, label="True value")
+        axes.legend(loc="upper right")
+    main = [results[k][end] for k in ("logged", "policy") for end in ("low", "high", "value")]
+    low, high = (pick(x for x in main if x is not None) for pick in (min, max))
+    if high > low:
+        left, right = axes.get_xlim()
+        axes.set_xlim(max(left, low - 2 * (high - low)), min(right, high + 2 * (high - low)))
+    axes.set(yticks=range(len(rows)), yticklabels=list(rows), ylim=(len(rows) - 0.5, -0.5))
+    axes.set_xlabel("Value of an episode, with 95% interval")
+    return _inline(figure)
+
+
+@style
+def errors(forecasts: Forecasts) -> str:
+    figure = Figure(figsize=(6.4, 2.6), layout="constrained")
+    axes = figure.subplots()
+    lines = {
+        "model": ("World model", POLICY),
+        "linear": ("Linear model", FAINT),
+        "persistence": ("No change", LOGGED),
+    }
+    measured = forecasts.counts > 0
+    for key, (label, colour) in lines.items():
+        ahead = measured.nonzero()[:, 0] + 1
+        axes.plot(ahead, forecasts.errors[key][measured].sqrt(), "o-", color=colour, label=label)
+    axes.set(xlabel="Steps ahead", ylabel="Error, in standard deviations", ylim=(0, None))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.legend(loc="lower right")
+    return _inline(figure)
+
+
+@style
+def prediction(name: str, predicted: Tensor, actual: Tensor) -> str:
+    """The truth's mean and spread in each tenth of the predictions [B]."""
+    groups = predicted.argsort().tensor_split(max(1, min(10, len(predicted) // 10)))
+    x, y, spread = torch.tensor(
+        [[predicted[g].mean(), actual[g].mean(), actual[g].std(correction=0)] for g in groups]
+    ).T
+    figure = Figure(figsize=(2.6, 2.5), layout="constrained")
+    axes = figure.subplots()
+    axes.errorbar(x, y, spread, fmt="o", color=POLICY, markersize=4, linewidth=0.8)
+    axes.axline((float(y.mean()),) * 2, slope=1, color=FAINT, linewidth=0.8)
+    axes.set(title=_short(name), xlabel="Predicted", ylabel="Measured")
+    return _inline(figure)
+
+
+@style
+def choices(name: str, labels: list[str], logged: Tensor, policy: Tensor) -> str:
+    """How often each choice in one action column is made. Of many, those that differ most."""
+    shown = (policy - logged).abs().argsort(descending=True)[:MOST_CHOICES].sort().values
+    figure = Figure(figsize=(3.4, 1.3 + 0.32 * len(shown)), layout="constrained")
+    axes, y = figure.subplots(), torch.arange(len(shown))
+    axes.barh(y - 0.2, logged[shown], 0.4, color=LOGGED, label="Logged")
+    axes.barh(y + 0.2, policy[shown], 0.4, color=POLICY, label="Controller")
+    axes.set(title=_short(name), yticks=y, yticklabels=[_short(labels[i]) for i in shown])
+    axes.invert_yaxis()
+    axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    figure.legend(loc="outside lower center", ncols=2)
+    return _inline(figure)

@@ -1,0 +1,83 @@
+"""`report.html`: one page that needs no network, in which the user's text stays text."""
+
+from typing import Any
+
+import jinja2
+import torch
+from torch import Tensor
+
+from evaluation.evidence import Evidence
+from evaluation.report import figures, words
+from worldmodel.dynamics.diagnostics import Forecasts
+from worldmodel.logs.schema import Schema
+
+MOST_PANELS = 9
+FEWEST_POINTS = 10
+
+
+def render_report(
+    results: dict[str, Any], schema: Schema, evidence: Evidence, forecasts: Forecasts | None
+) -> str:
+    episodes = evidence.episodes
+    policy, practice = (
+        chances[: episodes.n_rows][episodes.acted]
+        for chances in (evidence.policy, evidence.logs.practice)
+    )
+    counts = episodes.action[episodes.acted].bincount(minlength=schema.n_actions)
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("evaluation.report", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    templates.filters |= {"number": words.number, "span": words.span, "percent": "{:.0%}".format}
+    return templates.get_template("report.html").render(
+        results=results,
+        headline=words.HEADLINES[results["verdict"]],
+        estimators=words.ESTIMATOR_NAMES,
+        values=figures.values(results),
+        errors=forecasts and figures.errors(forecasts),
+        predictions=_predictions(forecasts) if forecasts else {},
+        choices=_choices(schema, counts / counts.sum(), policy.mean(0)),
+        swaps=_swaps(schema, practice, policy),
+    )
+
+
+def _predictions(forecasts: Forecasts) -> dict[str, str]:
+    measured = forecasts.actual.isfinite()
+    usable = (measured.sum(0) >= FEWEST_POINTS).nonzero()[:MOST_PANELS, 0].tolist()
+    return {
+        forecasts.names[i]: figures.prediction(
+            forecasts.names[i],
+            *(v[measured[:, i], i] for v in (forecasts.predicted, forecasts.actual)),
+        )
+        for i in usable
+    }
+
+
+def _choices(schema: Schema, logged: Tensor, policy: Tensor) -> dict[str, str]:
+    parts = torch.unravel_index(torch.arange(schema.n_actions), schema.action_shape)
+    return {
+        column.name: figures.choices(
+            column.name, column.labels, part.bincount(logged), part.bincount(policy)
+        )
+        for column, part in zip(schema.actions, parts, strict=True)
+    }
+
+
+def _swaps(schema: Schema, practice: Tensor, policy: Tensor) -> list[tuple[str, str, float]]:
+    """The largest flows of probability from an action of practice to one of the policy."""
+    dropped, added = (practice - policy).clamp(min=0), (policy - practice).clamp(min=0)
+    flow = dropped.T @ (added / added.sum(-1, keepdim=True).clamp(min=1e-12)) / len(policy)
+
+    def describe(action: int) -> str:
+        parts = torch.unravel_index(torch.tensor(action), schema.action_shape)
+        return ", ".join(
+            f"{c.name} {c.labels[i]}" for c, i in zip(schema.actions, parts, strict=True)
+        )
+
+    shares, pairs = flow.flatten().topk(min(5, flow.numel()))
+    return [
+        (describe(pair // len(flow)), describe(pair % len(flow)), share)
+        for share, pair in zip(shares.tolist(), pairs.tolist(), strict=True)
+        if share >= 0.001
+    ]

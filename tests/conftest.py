@@ -1,0 +1,32 @@
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+from toys import CLINIC, clinic_table
+
+import worldmodel
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def shared():
+    """Reference material that is not part of the project."""
+    folder = Path(__file__).parents[2] / "shared"
+    if not folder.is_dir():
+        pytest.skip("../shared is absent")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def clinic_run(tmp_path_factory):
+    """A finished run on a process whose optimum is known. Tests must not change it."""
+    out = tmp_path_factory.mktemp("clinic") / "run"
+    return worldmodel.run({"discount": 1.0, "data": CLINIC}, clinic_table(2500), out=out)

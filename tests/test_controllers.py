@@ -1,0 +1,138 @@
+import copy
+
+import pytest
+import torch
+from toys import CLINIC, CLINIC_OPTIMUM, clinic_table, clinic_value, messy_logs, random_model
+
+import worldmodel
+from controllers import DoubleDQN
+from controllers.finetune import SOFTEN, FineTune, choose_pseudo_count
+from evaluation.estimators import one_step_dr
+from worldmodel import saved
+from worldmodel.beliefs import Beliefs
+from worldmodel.logs.config import DataConfig
+from worldmodel.logs.reading import read_logs
+from worldmodel.networks import ActionValues, take
+from worldmodel.pipeline.fitting import Fitting
+from worldmodel.policy import Policy
+from worldmodel.rule import Rule
+
+PRACTICE = torch.tensor([[0.7, 0.2999, 0.0001]])
+
+
+def test_the_rule_departs_from_practice_only_for_a_supported_gain():
+    rule = Rule(ActionValues(1, 1, 3, 4), temperature=0.01, rare=0.003)
+
+    def policy(*q):
+        return rule.tilt(torch.tensor([q]), PRACTICE).exp()[0]
+
+    torch.testing.assert_close(policy(5.0, 5.0, 5.0), PRACTICE[0])
+    odds = policy(0.0, 0.01, 0.0)
+    assert odds[1] / odds[0] == pytest.approx(torch.e * 0.2999 / 0.7, rel=1e-3)
+    assert policy(0.0, 0.0, 1.0)[2] < 0.001
+    rule.trust.zero_()
+    torch.testing.assert_close(policy(0.0, 9.0, 0.0), PRACTICE[0])
+
+
+def planned(run, tmp_path, section, table):
+    """A controller trained in the run's likelihood model, with the logs that it started from."""
+    logs, model = read_logs(DataConfig(**CLINIC), frame=table), saved.load_model(run.path / "model")
+    train, validation = (Beliefs.of(model, logs.split(n), 1.0) for n in ("train", "validation"))
+    fitting = Fitting("controller", section, "", tmp_path)
+    fitting.module.prepare(model, train, validation)
+    fitting.fit()
+    return model, fitting.module, train
+
+
+@pytest.mark.parametrize("name", ["DoubleDQN", "PolicyGradient"])
+def test_controllers_find_an_optimum_that_needs_memory(clinic_run, tmp_path, name):
+    model, controller, _ = planned(clinic_run, tmp_path, {"class_path": name}, clinic_table(2500))
+    assert clinic_value(Policy(model, controller.rule)) > CLINIC_OPTIMUM - 0.02
+
+
+def test_where_actions_do_nothing_the_controller_stays_with_practice(tmp_path):
+    config = {"data": CLINIC | {"reward": None}}
+    run = worldmodel.run(config, clinic_table(1500, drugs_work=False), out=tmp_path)
+    assert run.results["test"]["departure"] < 0.01
+    assert run.results["verdict"] == "inconclusive"
+
+
+def test_the_decision_gradient_is_that_of_a_full_backup_on_average():
+    logs = messy_logs(horizon=5)
+    model = random_model(logs).requires_grad_(False)
+    beliefs, controller, stage = (
+        Beliefs.of(model, logs.episodes, 0.9),
+        DoubleDQN(width=8),
+        FineTune(),
+    )
+    controller.prepare(model, beliefs, beliefs)
+    with torch.no_grad():
+        for parameter in controller.critic.parameters():
+            parameter += 0.05 * torch.randn_like(parameter)
+    stage.prepare(model, controller, beliefs)
+    rows, dynamics, rule = torch.arange(12), model.dynamics, controller.rule
+    state, now = take(beliefs.state, rows), take(beliefs.situation, rows)
+    q, policy = controller.read(beliefs)
+    realised = beliefs.targets(q, policy, trace=0.0)[rows]
+
+    def backups():
+        every = [dynamics(state, torch.full((12,), action)) for action in range(6)]
+        return torch.stack([stage.backup(p, state.step) for p in every], dim=1)
+
+    def value(shift):
+        log_policy = rule.tilt(q[rows] + shift, now.practice, SOFTEN)
+        logged = beliefs.episodes.action[rows], beliefs.propensity[rows].clamp(min=0.02)
+        departure = (log_policy.exp() * (log_policy - now.practice.log())).sum(-1)
+        estimate = one_step_dr(log_policy.exp(), q[rows], *logged, realised)
+        return (estimate - SOFTEN * rule.temperature * departure).mean()
+
+    stage.objectives(rows.repeat(4000))[0].backward()
+    for weight in (dynamics.tilt, dynamics.action.weight, dynamics.reward.terms.weight):
+        direction, ends = weight.grad / weight.grad.norm(), []
+        with torch.no_grad():
+            start, original = backups(), weight.clone()
+            for step in (0.01, -0.01):
+                weight.copy_(original + step * direction)
+                ends.append(value(backups() - start))
+            weight.copy_(original)
+        assert weight.grad.norm() == pytest.approx((ends[0] - ends[1]) / 0.02, rel=0.05)
+
+
+def test_the_value_gradient_alone_repairs_a_model_that_is_blind_to_actions(clinic_run, tmp_path):
+    """With the likelihood off, only the gradient through the planner can teach the drugs' cost."""
+    logs = read_logs(DataConfig(**CLINIC), frame=clinic_table(2500))
+    model = saved.load_model(clinic_run.path / "model")
+    model.dynamics.action.weight.zero_()
+    train, validation = (Beliefs.of(model, logs.split(n), 1.0) for n in ("train", "validation"))
+    planner = Fitting("controller", {}, "", tmp_path)
+    planner.module.prepare(model, train, validation)
+    planner.fit()
+    before, encoder = clinic_value(Policy(model, planner.module.rule)), copy.deepcopy(model.encoder)
+
+    tuner = Fitting("finetune", {"likelihood_weight": 0, "learning_rate": 3e-3}, "", tmp_path)
+    tuner.module.prepare(model, planner.module, train)
+    tuner.fit()
+    assert clinic_value(Policy(model, planner.module.rule)) > before + 0.1
+    assert model.dynamics.action.weight.any()
+    torch.testing.assert_close(model.encoder.state_dict(), encoder.state_dict())
+
+
+def test_harmful_fine_tuning_is_undone(clinic_run, tmp_path):
+    model, controller, train = planned(clinic_run, tmp_path, {}, clinic_table(2500))
+    before = copy.deepcopy([model.state_dict(), controller.state_dict()])
+    tuner = Fitting("finetune", {"trainer": {"max_epochs": 2}}, "", tmp_path)
+    tuner.module.prepare(model, controller, train)
+    model.dynamics.reward.span.neg_()
+    tuner.fit()
+    assert not tuner.module.outcome["kept"]
+    torch.testing.assert_close([model.state_dict(), controller.state_dict()], before)
+
+
+@pytest.mark.parametrize(("effect", "lowest", "highest"), [(0.0, 1600, 1e4), (0.1, 50, 200)])
+def test_shrinkage_follows_the_size_of_local_effects(effect, lowest, highest):
+    effects = effect * torch.randn(1000)
+    pairs = [torch.randint(1000, (100_000,)) for _ in range(2)]
+    chosen = choose_pseudo_count(
+        *[(effects[pair] + torch.randn(len(pair)), pair) for pair in pairs]
+    )
+    assert lowest <= chosen <= highest

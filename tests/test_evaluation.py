@@ -1,0 +1,150 @@
+"""From beliefs to a verdict, on processes whose values can be worked out by hand."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from toys import random_model, read
+
+from evaluation.behaviour import behaviour, calibrate
+from evaluation.estimators import pdis, wdr
+from evaluation.evidence import Evidence
+from evaluation.fqe import fit_q
+from evaluation.intervals import Interval
+from evaluation.judge import judge
+from evaluation.verdict import Findings, decide
+from worldmodel.beliefs import Beliefs
+
+TARGET = torch.tensor([0.2, 0.8])
+
+
+def coin_logs(n=2000, kept=4, **changes):
+    """Action 1 pays 1, over a horizon of 4. Practice takes it half the time, so it is worth 2."""
+    action = np.random.default_rng(0).integers(2, size=n * kept).astype(float)
+    episode, step = np.indices((n, kept)).reshape(2, -1)
+    columns = {"id": episode, "t": step, "x": step, "a": action, "r": action, "done": 0 * step}
+    columns |= {"p": np.full(n * kept, 0.5)} | {key: f(columns) for key, f in changes.items()}
+    logs = read(columns, horizon=4, terminated="done", propensity="p")
+    beliefs = Beliefs.of(random_model(logs), logs.episodes, 1.0)
+    even = torch.full_like(beliefs.practice, 0.5)
+    return replace(beliefs, situation=beliefs.situation._replace(practice=even))
+
+
+def exact_q(logs, chance):
+    return torch.tensor([0.0, 1.0]) + chance * (3 - logs.state.step[:, None])
+
+
+def evidence_of(logs, **changes):
+    policy = TARGET.expand_as(logs.practice)
+    known = Evidence(logs, policy, behaviour(logs, (1, 0)), exact_q(logs, 0.8), exact_q(logs, 0.5))
+    return replace(known, **changes)
+
+
+def test_a_real_gain_is_found_even_with_a_wrong_q():
+    logs = coin_logs()
+    results = judge(evidence_of(logs, q=torch.zeros_like(logs.practice)))
+    assert results["verdict"] == "better"
+    for figure, truth in [("logged", 2), ("policy", 3.2), ("difference", 1.2)]:
+        assert results[figure]["low"] < truth < results[figure]["high"] < truth + 0.15
+
+
+def test_a_loss_is_called_worse():
+    logs = coin_logs()
+    lazy = evidence_of(logs, policy=TARGET.flip(0).expand_as(logs.practice), q=exact_q(logs, 0.2))
+    assert judge(lazy)["verdict"] == "worse"
+
+
+def test_censored_value_is_estimated_and_not_zero():
+    evidence = evidence_of(coin_logs(kept=2))
+    assert evidence.cut_share == 1
+    assert wdr(evidence.trajectories()) == pytest.approx(3.2)
+    assert wdr(evidence.trajectories(handed_back=True)) == pytest.approx(1.6 + 1)
+    assert judge(evidence)["logged"]["value"] == pytest.approx(2, abs=0.05)
+
+
+def test_a_gain_that_exists_only_in_the_estimated_remainder_is_not_believed():
+    logs = coin_logs(kept=2)
+    results = judge(evidence_of(logs, policy=logs.practice, q=exact_q(logs, 0.8)))
+    assert results["difference"]["low"] > 0
+    assert results["verdict"] == "inconclusive"
+    assert "cut logs" in results["reasons"][-1]
+
+
+def test_a_missing_action_cuts_the_episode_there():
+    logs = coin_logs(a=lambda c: np.where((c["t"] == c["id"] % 8), np.nan, c["a"]))
+    evidence = evidence_of(logs)
+    assert evidence.cut_share == 0.5
+    assert wdr(evidence.trajectories()) == pytest.approx(3.2)
+    assert pdis(evidence.trajectories()) == pytest.approx(3.2, abs=0.15)
+
+
+def test_mostly_missing_rewards_rule_out_a_verdict():
+    logs = coin_logs(r=lambda c: np.where(c["id"] % 2, np.nan, c["r"] + 5))
+    assert logs.reward.min() >= 5
+    results = judge(evidence_of(logs))
+    assert results["test"]["imputed_share"] == pytest.approx(0.5)
+    assert any("Missing rewards" in reason for reason in results["reasons"])
+
+
+def test_actions_that_practice_never_takes_rule_out_a_verdict():
+    logs = coin_logs()
+    timid = torch.tensor([1 - 1e-5, 1e-5]).double().expand(logs.episodes.n_rows, 2)
+    results = judge(evidence_of(logs, behaviour=timid))
+    assert results["test"]["unsupported_actions"] == pytest.approx(3.2, abs=0.01)
+    assert results["verdict"] == "inconclusive"
+
+
+@pytest.mark.parametrize(("share", "tolerance"), [(1.0, 1e-6), (0.3, 0.1)])
+@pytest.mark.parametrize("follow_logged", [True, False])
+def test_annotations_feed_c_pdis_and_never_the_verdict(share, tolerance, follow_logged):
+    logs = coin_logs()
+    episodes, plain = logs.episodes, judge(evidence_of(logs))
+    notes = exact_q(logs, 0.5 if follow_logged else 0.8)[: episodes.n_rows]
+    notes = notes.scatter(1, episodes.action[:, None], torch.nan)
+    notes[torch.rand(len(notes)) >= share] = torch.nan
+    annotated = replace(logs, episodes=replace(episodes, annotations=notes))
+    results = judge(evidence_of(annotated, annotations_follow_logged=follow_logged))
+    assert results["estimates"]["c_pdis"]["value"] == pytest.approx(3.2, abs=tolerance)
+    assert results["estimates"]["c_pdis"]["ess"] > plain["estimates"]["c_pdis"]["ess"]
+    assert results["policy"] == plain["policy"]
+    assert plain["estimates"]["c_pdis"]["value"] == pytest.approx(
+        plain["estimates"]["pdis"]["value"]
+    )
+
+
+def test_fqe_learns_the_policy_values():
+    logs = coin_logs()
+    q = fit_q(logs, TARGET.expand_as(logs.practice), "")(logs.situation)
+    assert (q - exact_q(logs, 0.8))[: logs.episodes.n_rows].abs().mean() < 0.05
+
+
+def test_calibration_softens_an_overconfident_copy_of_practice():
+    logs = coin_logs(a=lambda c: (c["id"] % 5 > 0).astype(float))
+    too_sure = (2 * TARGET.log()).softmax(0).expand_as(logs.practice)
+    logs = replace(logs, situation=logs.situation._replace(practice=too_sure))
+    logs = replace(logs, episodes=replace(logs.episodes, propensity=None))
+    assert behaviour(logs, calibrate(logs))[0].tolist() == pytest.approx([0.2, 0.8], abs=0.02)
+
+
+GAIN = Interval(0.3, 0.1, 0.5)
+SOUND = Findings(Interval(0.5, 0.3, 0.7), GAIN, GAIN, {"wis": GAIN}, 500, 200, 0, 0, (-1, 1), 0.2)
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"groups": 20}, "too small"),
+        ({"ess": 8}, "8 effective episodes"),
+        ({"difference": Interval(0.3, -0.1, 0.7)}, "does not exclude zero"),
+        ({"difference": Interval(None), "policy": Interval(None)}, "does not exclude zero"),
+        ({"policy": Interval(1.4, 1.2, 1.6)}, "outside the range"),
+        ({"rivals": {"wis": Interval(-0.3, -0.5, -0.1)}}, "disagree"),
+        ({"departure": 0}, "stays with logged practice"),
+    ],
+)
+def test_each_doubt_alone_makes_the_verdict_inconclusive(changes, reason):
+    assert decide(SOUND)[0] == "better"
+    verdict, (given,) = decide(replace(SOUND, **changes))
+    assert verdict == "inconclusive"
+    assert reason in given

@@ -1,0 +1,78 @@
+import numpy as np
+import polars as pl
+import pytest
+
+from worldmodel import processes
+from worldmodel.processes import ProcessConfig, icu_sepsis, sepsis
+from worldmodel.processes.tabular import with_random_draws
+
+
+def exactly(value, places=4):
+    return pytest.approx(value, abs=0.51 * 10**-places)
+
+
+def test_sepsis_states():
+    process = sepsis.process()
+    assert (~process.terminal).sum() == 606
+    assert process.start @ sepsis.STATE["diabetes"] == exactly(0.189729, 6)
+    assert "diabetes" not in process.observations
+
+
+@pytest.mark.parametrize(
+    ("random", "undiscounted", "discounted"),
+    [(1.0, -0.7164, -0.6767), (0.0, 0.5614, 0.5244), (0.1, 0.3954, 0.3696), (None, 0.5808, 0.5357)],
+)
+def test_sepsis_values(random, undiscounted, discounted):
+    policy = None if random is None else with_random_draws(sepsis.stationary_optimum(), random)
+    assert sepsis.process().value(policy) == exactly(undiscounted)
+    assert sepsis.process().value(policy, 0.99) == exactly(discounted)
+
+
+@pytest.mark.parametrize(("random", "value"), [(0.0, 0.5079), (0.1, 0.3596), (0.3, 0.0789)])
+def test_sepsis_clinician(random, value):
+    policy = ProcessConfig(name="sepsis", random=random).logging_policy()
+    assert sepsis.process().value(policy) == exactly(value)
+
+
+def test_icu_sepsis_values():
+    process = icu_sepsis.process()
+    assert process.value(np.full((716, 25), 1 / 25)) == exactly(0.7801)
+    assert process.value(icu_sepsis.clinician()) == exactly(0.7818)
+    assert process.value(None) == exactly(0.8751)
+    assert len(process.observations) == 47
+
+
+@pytest.mark.parametrize(
+    ("name", "random"), [("sepsis", 0.2), ("sepsis", 1.0), ("icu-sepsis", 0.0)]
+)
+def test_sampled_episodes_match_the_exact_value(name, random):
+    config = ProcessConfig(name=name, random=random, episodes=30_000)
+    returns = config.simulate(seed=1).group_by("episode").agg(pl.col("reward").sum())["reward"]
+    exact = processes.PROCESSES[name].process().value(config.logging_policy())
+    assert returns.mean() == pytest.approx(exact, abs=3.5 * returns.std() / len(returns) ** 0.5)
+
+
+def test_logs_repeat_and_tell_cuts_from_endings():
+    config = ProcessConfig(name="sepsis", random=0.2, episodes=500)
+    table = config.simulate(seed=3)
+    assert table.equals(config.simulate(seed=3))
+    last = table.group_by("episode").last()
+    assert (last["terminated"] == (last["reward"] != 0)).all()
+    assert last.filter(~pl.col("terminated"))["step"].unique().to_list() == [19]
+    assert sorted(table["propensity"].unique()) == pytest.approx([0.025, 0.825])
+
+
+def test_env_restarts_a_finished_episode_on_the_next_step():
+    env = processes.make("sepsis", 200)
+    env.action_space.seed(0)
+    obs, _ = env.reset(seed=0)
+    finished, restarts = np.zeros(200, dtype=bool), 0
+    for _ in range(30):
+        obs, reward, terminated, truncated, _ = env.step(env.action_space.sample())
+        assert env.observation_space.contains(obs)
+        assert not (reward[finished].any() or obs["on_antibiotics"][finished].any())
+        assert not (terminated | truncated)[finished].any()
+        finished, restarts = terminated | truncated, restarts + finished.sum()
+    assert restarts > 200
+    with pytest.raises(ValueError, match="from 0 to 7"):
+        env.step(np.full(200, 8))

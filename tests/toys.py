@@ -1,0 +1,114 @@
+"""Small processes and tables with known answers."""
+
+import numpy as np
+import polars as pl
+import torch
+
+from worldmodel.dynamics.model import Sizes, WorldModel
+from worldmodel.logs.config import DataConfig
+from worldmodel.logs.reading import read_logs
+
+CLINIC = {
+    "episode": "stay",
+    "time": "hour",
+    "timing": "observe_then_act",
+    "observations": ["culture", "level"],
+    "context": ["age"],
+    "actions": {"drug": "categorical"},
+    "reward": "case when drug = 'rest' then 0 else -0.1 end",
+    "outcome": "cured",
+}
+CLINIC_LOGGED, CLINIC_OPTIMUM = 0.1 + 0.8 / 3 - 0.2, 0.8
+"""At random, a third of second steps give the right drug and each step costs 0.2 / 3."""
+
+
+def clinic_table(n, seed=0, drugs_work=True):
+    """Three steps. The culture is shown only at the first, and only the second drug matters.
+
+    The drug that matches the culture raises `level`, and the cure rate from 0.1 to 0.9. So the
+    best policy needs memory and foresight: rest, the matching drug, rest.
+    """
+    rng = np.random.default_rng(seed)
+    culture = rng.choice(["red", "blue"], n)
+    drug = rng.choice(["red", "blue", "rest"], (n, 3))
+    helped = drug[:, 1] == culture if drugs_work else rng.random(n) < 1 / 3
+    level = rng.normal(10, 1, (n, 3)) + 6 * np.outer(helped, [0, 0, 1])
+    return pl.DataFrame(
+        {
+            "stay": np.repeat(np.arange(n), 3),
+            "hour": np.tile([0, 1, 2], n),
+            "culture": np.column_stack([culture, np.full((n, 2), "pending")]).ravel(),
+            "level": level.ravel(),
+            "age": np.repeat(rng.integers(20, 90, n), 3),
+            "drug": drug.ravel(),
+            "cured": np.repeat(rng.random(n) < 0.1 + 0.8 * helped, 3),
+        }
+    )
+
+
+def clinic_value(policy, n=4000):
+    """The policy's true value, through `act`."""
+    rng = np.random.default_rng(99)
+    culture, age = rng.choice(["red", "blue"], n), rng.integers(20, 90, n)
+    state, helped, value = policy.start(n), np.zeros(n), 0.0
+    for hour in range(3):
+        seen = culture if hour == 0 else ["pending"] * n
+        level = rng.normal(10, 1, n) + 6 * helped
+        action, state = policy.act({"culture": seen, "level": level, "age": age}, state)
+        value -= 0.1 * (action["drug"] != "rest").mean()
+        helped = action["drug"] == culture if hour == 1 else helped
+    return value + 0.1 + 0.8 * helped.mean()
+
+
+BASIC = {
+    "episode": "id",
+    "time": "t",
+    "timing": "observe_then_act",
+    "observations": ["x"],
+    "actions": {"a": "categorical"},
+    "reward": "r",
+}
+
+
+def read(columns, seed=0, **keys):
+    """Logs from a dictionary of columns, under BASIC with these keys changed."""
+    return read_logs(DataConfig(**BASIC | keys), seed, pl.DataFrame(columns, strict=False))
+
+
+def messy_logs(n=60, seed=0, **keys):
+    """Uneven episodes with every kind of column, gaps, and cut endings."""
+    rng = np.random.default_rng(seed)
+    lengths = rng.integers(2, 9, n)
+    episode = np.repeat(np.arange(n), lengths)
+    rows = len(episode)
+    columns = {
+        "id": episode,
+        "t": np.concatenate([np.arange(k) for k in lengths]),
+        "x": rng.normal(50, 5, rows),
+        "lab": np.where(rng.random(rows) < 0.6, np.nan, rng.normal(2, 1, rows)),
+        "grade": rng.choice([1.0, 2.0, 5.0, np.nan], rows),
+        "mode": rng.choice(["auto", "manual", ""], rows),
+        "age": rng.integers(20, 90, n)[episode],
+        "weather": rng.normal(0, 1, rows),
+        "a": rng.choice(["on", "off"], rows),
+        "dose": rng.choice([0, 1], rows) * rng.random(rows),
+        "r": rng.normal(0, 1, rows),
+        "done": (rng.random(n) < 0.7)[episode],
+    }
+    roles = {
+        "observations": ["x", "lab", "grade", "mode"],
+        "context": ["age"],
+        "exogenous": ["weather"],
+        "actions": {"a": "categorical", "dose": {"bins": 3}},
+        "terminated": "done",
+    }
+    return read(columns, **roles | keys)
+
+
+def random_model(logs):
+    """A small model in which no weight is zero, so that every path carries signal."""
+    model = WorldModel.for_logs(logs.schema, logs.episodes, Sizes(width=16, memory=8, prototypes=5))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += parameter.requires_grad * 0.2 * torch.randn_like(parameter)
+    return model.eval()

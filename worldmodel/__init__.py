@@ -1,0 +1,50 @@
+"""Learn a controller from logs, and say honestly whether it beats current practice.
+
+Imports are deferred, so that the command line starts at once and a deployed policy does not load
+the training code.
+"""
+
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from worldmodel.errors import InputError, TrainingError
+
+if TYPE_CHECKING:
+    from worldmodel.saved import Run
+
+__version__ = "0.1.0"
+__all__ = ["InputError", "TrainingError", "load", "run"]
+
+
+def load(folder: str | PathLike[str]) -> "Run":
+    """Open a run folder. Its `policy` is that of the last finished stage."""
+    from worldmodel.saved import load_run
+
+    return load_run(Path(folder))
+
+
+def run(
+    config: str | PathLike[str] | Mapping[str, Any] = "sepsis",
+    data: Any = None,
+    *,
+    out: str | PathLike[str],
+    seed: int | None = None,
+    overwrite: bool = False,
+) -> "Run":
+    """Run every stage into `out`, as `worldmodel run` does, and open the result.
+
+    Args:
+        config: A YAML file, a preset's name, or the same keys as a dictionary.
+        data: A pandas or polars frame to read in place of `data.path`.
+        out: The run folder.
+        seed: Replaces the config's seed.
+        overwrite: Replace finished stages.
+    """
+    from worldmodel.pipeline.config import load_config
+    from worldmodel.pipeline.runner import run_stages
+
+    overrides = {} if seed is None else {"seed": seed}
+    run_stages(load_config(config, overrides), Path(out), overwrite=overwrite, frame=data)
+    return load(out)

@@ -1,0 +1,109 @@
+"""Logs as the frozen encoder sees them. Computed once a split, and read by every later head."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from worldmodel.dynamics.encoder import State
+from worldmodel.dynamics.model import WorldModel
+from worldmodel.logs.batches import in_order
+from worldmodel.logs.episodes import Episodes
+from worldmodel.networks import Situation, join, pick, put, take
+from worldmodel.simulator import Simulator
+
+
+@dataclass(frozen=True)
+class Beliefs:
+    """The N decisions within the horizon.
+
+    Functions of the belief are computed at N + E points: every row, then the belief that
+    follows each episode's last row. `following` says which point comes after each row.
+    """
+
+    episodes: Episodes
+    state: State
+    """At the N + E points."""
+    situation: Situation
+    """At the N + E points."""
+    reward: Tensor
+    """[N] The logged reward, with the model's mean in place of each missing term."""
+    goes_on: Tensor
+    """[N] False where the episode ends or the horizon is reached: nothing later counts."""
+    discount: float
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, model: WorldModel, episodes: Episodes, discount: float) -> "Beliefs":
+        horizon = model.schema.horizon
+        episodes = episodes.within(horizon)
+        parts = [_encode(model, chunk) for chunk in in_order(episodes)]
+        rows, finals, rewards = zip(*parts, strict=True)
+        state = join(*rows, *finals)
+        goes_on = ~episodes.ends & (episodes.step + 1 < (horizon or torch.inf))
+        return cls(episodes, state, model.situation(state), torch.cat(rewards), goes_on, discount)
+
+    @property
+    def practice(self) -> Tensor:
+        """[N + E, A] The model's copy of logged practice."""
+        return self.situation.practice
+
+    @cached_property
+    def following(self) -> Tensor:
+        episodes = self.episodes
+        n = episodes.n_rows
+        return torch.where(episodes.is_last, n + episodes.episode, torch.arange(n) + 1)
+
+    @cached_property
+    def propensity(self) -> Tensor:
+        """[N] The probability of the logged action: as logged, or else from the model."""
+        logged = self.episodes.propensity
+        return self.logged(self.practice) if logged is None else logged.float()
+
+    @cached_property
+    def returns(self) -> Tensor:
+        """[N] The discounted reward from each row to the end of its log."""
+        return self.episodes.accumulate(self.reward, self.discount)
+
+    @cached_property
+    def scale(self) -> float:
+        """The standard deviation of the return: the natural unit of value."""
+        spread = self.returns[self.episodes.first_rows].std(correction=0)
+        return float(max(spread, self.reward.std(correction=0))) or 1.0
+
+    def logged(self, values: Tensor) -> Tensor:
+        """[N + E, A] to [N]: the entry of each row's logged action."""
+        return pick(values[: self.episodes.n_rows], self.episodes.action)
+
+    def targets(self, q: Tensor, policy: Tensor, trace: float) -> Tensor:
+        """[N] Retrace targets (Munos et al., 2016) for the logged actions' Q under a policy.
+
+        q and policy are [N + E, A]. With trace 0 they are the reward plus the next value;
+        a longer trace uses later logged rewards for as long as the policy would have followed.
+        """
+        episodes, taken = self.episodes, self.logged(q)
+        next_value = (policy * q).sum(-1)[self.following]
+        error = (self.reward + self.discount * self.goes_on * next_value - taken) * episodes.acted
+        follows = (self.logged(policy) / self.propensity.clamp(min=1e-8)).clamp(max=1)
+        carry = self.discount * trace * (follows * episodes.acted).roll(-1)
+        return taken + episodes.accumulate(error, carry)
+
+
+def _encode(model: WorldModel, episodes: Episodes) -> tuple[State, State, Tensor]:
+    """The state at each row, the state after each last row, and the completed rewards."""
+    simulator, state = Simulator(model), model.encoder(episodes)
+    last = episodes.last_rows
+    before, action = take(state, last), episodes.action[last]
+    # A log that is cut without a next observation is continued by the model. Dropping the row
+    # would keep only the last steps that ended, and overstate how often episodes end.
+    final = simulator.imagine(before, action, episodes.obs[last]).state
+    seen = episodes.has_final.nonzero()[:, 0]
+    final = put(final, seen, take(simulator.observe(before, action, episodes.final_obs), seen))
+
+    reward = episodes.reward
+    if reward.isnan().any():
+        terms = model.dynamics.reward.means(model.dynamics(state, episodes.action).reward)
+        guess = torch.where(episodes.ends[:, None], terms[:, 1], terms[:, 0])
+        reward = torch.where(reward.isnan(), guess, reward)
+    return state, final, reward.sum(-1)

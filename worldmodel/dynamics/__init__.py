@@ -1,0 +1,1 @@
+"""The recurrent world model: its encoder, heads, training module and diagnostics."""

@@ -1,0 +1,150 @@
+"""The distribution of the next observation, given that the episode goes on.
+
+A row is drawn in two moves: first one of K prototype rows, then each column's departure from it
+and whether it is measured. The first move makes the distribution multimodal and ties the columns
+together, at the cost of one softmax. A logged row belongs to its nearest prototype, so the loss
+is an upper bound on the mixture's negative log-likelihood.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from worldmodel.dynamics.layout import Layout, Row
+from worldmodel.dynamics.prototypes import nearest
+from worldmodel.logs.schema import CLIP, Feature
+from worldmodel.networks import sample, zeroed
+
+NO_SPREAD = 1e-4
+"""A column that varies less than this around the prototypes is fixed by them."""
+
+
+class Columns(NamedTuple):
+    """Each column's distribution around one prototype."""
+
+    mean: Tensor
+    """[B, continuous slots]"""
+    std: Tensor
+    log_codes: Tensor
+    """[B, coded columns, most codes] Log-probabilities."""
+    measured_logit: Tensor
+    """[B, columns with gaps]"""
+
+
+class ObservationHead(nn.Module):
+    prototypes: Tensor
+    """[K, inputs]"""
+    spread: Tensor
+    """[inputs] Root mean square distance of training rows from their prototype."""
+    continuous: Tensor
+    coded: Tensor
+    """[coded columns, most codes] The slot of each code, or -1."""
+
+    def __init__(self, features: list[Feature], width: int, n_prototypes: int) -> None:
+        super().__init__()
+        self.layout = layout = Layout(features)
+        self.register_buffer("prototypes", torch.zeros(n_prototypes, layout.n_inputs))
+        self.register_buffer("spread", torch.ones(layout.n_inputs))
+        self.register_buffer("continuous", (layout.code < 0).nonzero()[:, 0], persistent=False)
+        first = (layout.code == 0).nonzero()
+        sizes = torch.tensor([f.n_codes for f in features if f.n_codes], dtype=torch.long)
+        codes = torch.arange(max(1, *(f.n_codes for f in features)))
+        coded = torch.where(codes < sizes[:, None], first + codes, -1)
+        self.register_buffer("coded", coded, persistent=False)
+
+        # A prototype's score is mostly a function of its values, so that like rows share evidence.
+        self.shared_keys = zeroed(nn.Linear(2 * layout.n_inputs, width, bias=False))
+        self.own = zeroed(nn.Linear(width, n_prototypes))
+        self.around = nn.Linear(layout.n_inputs, width)
+        self.mix = nn.Linear(width, width)
+        self.output = zeroed(
+            nn.Linear(width, layout.n_inputs + layout.n_slots + len(self.continuous))
+        )
+
+    @torch.no_grad()
+    def adapt(self, prototypes: Tensor, rows: Tensor) -> None:
+        """Take the prototypes of these training rows [N, inputs], and start from their shares."""
+        owner = nearest(rows, prototypes)
+        self.prototypes.copy_(prototypes)
+        self.spread.copy_((rows - prototypes[owner]).square().mean(0).sqrt())
+        self.own.bias.copy_(owner.bincount(minlength=len(prototypes)).log1p())
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[B, K] Scores of the prototypes."""
+        squashed = self.prototypes.clamp(-3, 3)
+        keys = self.shared_keys(torch.cat([squashed, squashed.square() / 3], dim=-1))
+        return F.linear(hidden, keys + self.own.weight, self.own.bias)
+
+    def columns(self, hidden: Tensor, known: Tensor, prototype: Tensor) -> Columns:
+        layout, continuous = self.layout, self.continuous
+        output = self.output(F.silu(self.mix(hidden) + self.around(prototype)))
+        shift, gap_shift, keep, log_scale = output.split(
+            [layout.n_slots, layout.n_inputs - layout.n_slots, layout.n_slots, len(continuous)], -1
+        )
+        centre, fresh = prototype.split([layout.n_slots, gap_shift.shape[1]], dim=-1)
+
+        spread = self.spread[continuous]
+        towards_known = (keep[:, continuous] + 0.5) * (known - centre)[:, continuous]
+        departure = (spread * shift[:, continuous] + towards_known) * (spread > NO_SPREAD)
+        std = spread * (0.01 + F.softplus(log_scale + 0.5))
+
+        scores = (centre.clamp(min=0) + 1e-4).log() + shift + keep * known
+        log_codes = scores[:, self.coded].masked_fill(self.coded < 0, -1e4).log_softmax(-1)
+        measured_logit = fresh.logit(1e-3) + gap_shift
+        return Columns(centre[:, continuous] + departure, std, log_codes, measured_logit)
+
+    def loss(self, hidden: Tensor, logits: Tensor, known: Tensor, row: Row) -> Tensor:
+        """[B] Negative log-likelihood of the next row. Values that are missing do not count."""
+        owner = nearest(self.layout.inputs(self.layout.update(known, row)), self.prototypes)
+        columns = self.columns(hidden, known, self.prototypes[owner])
+
+        spread = self.spread[self.continuous]
+        counted = row.measured[:, self.layout.column[self.continuous]] * (spread > NO_SPREAD)
+        std = columns.std + NO_SPREAD / 100
+        error = (row.values[:, self.continuous] - columns.mean) / std
+        # Gaussian out to three deviations, then Laplace, so that an outlier cannot rule a batch.
+        gaussian = F.huber_loss(error, torch.zeros_like(error), reduction="none", delta=3.0)
+        codes = row.values[:, self.coded] * (self.coded >= 0)
+        gaps = F.binary_cross_entropy_with_logits(
+            columns.measured_logit, row.measured[:, self.layout.gaps], reduction="none"
+        )
+        return (
+            F.cross_entropy(logits, owner, reduction="none")
+            + ((gaussian + std.log()) * counted).sum(-1)
+            - (codes * columns.log_codes).sum((-1, -2))
+            + gaps.sum(-1)
+        )
+
+    def draw(
+        self, hidden: Tensor, shares: Tensor, known: Tensor, generator: torch.Generator | None
+    ) -> tuple[Row, Tensor]:
+        """Sampled rows, and the prototype [B] of each, given the prototypes' shares [B, K].
+
+        Numbers are reparameterised. Choices pass gradients straight through.
+        """
+        layout, drawn_prototype = self.layout, sample(shares, generator)
+        prototype = self.prototypes[drawn_prototype]
+        if shares.requires_grad:
+            prototype = _straight_through(prototype, shares @ self.prototypes)
+        columns = self.columns(hidden, known, prototype)
+
+        noise = torch.randn(columns.mean.shape, generator=generator)
+        chances = columns.log_codes.exp()
+        drawn = F.one_hot(sample(chances, generator), chances.shape[-1])
+        real = self.coded >= 0
+        values = known.new_zeros(known.shape)
+        values[:, self.continuous] = (columns.mean + columns.std * noise).clamp(-CLIP, CLIP)
+        values[:, self.coded[real]] = _straight_through(drawn, chances)[:, real]
+
+        chance = columns.measured_logit.sigmoid()
+        present = torch.rand(chance.shape, generator=generator) < chance
+        measured = known.new_ones(len(known), layout.n_columns)
+        measured[:, layout.gaps] = _straight_through(present, chance)
+        return Row(values, measured), drawn_prototype
+
+
+def _straight_through(drawn: Tensor, expected: Tensor) -> Tensor:
+    """The drawn value, with the gradient of its expectation (Bengio et al., 2013)."""
+    return drawn + (expected - expected.detach())

@@ -1,0 +1,51 @@
+"""Typical rows of the training logs, found by k-means."""
+
+import torch
+from torch import Tensor, nn
+
+from worldmodel.dynamics.layout import Layout, Row
+from worldmodel.logs.schema import Feature
+
+
+class Prototypes(nn.Module):
+    """K rows that divide the observations into cells."""
+
+    rows: Tensor
+    """[K, inputs]"""
+
+    def __init__(self, features: list[Feature], n: int) -> None:
+        super().__init__()
+        self.layout = Layout(features)
+        self.register_buffer("rows", torch.zeros(n, self.layout.n_inputs))
+
+    def nearest(self, filled: Row) -> Tensor:
+        """[B] The cell of each row."""
+        return nearest(self.layout.inputs(self.layout.own(filled)).detach(), self.rows)
+
+
+def nearest(points: Tensor, centres: Tensor) -> Tensor:
+    """The index of the closest of centres [K, D] to each of points [N, D]."""
+    lengths = centres.square().sum(-1)
+    closest = [
+        torch.addmm(lengths, chunk, centres.T, alpha=-2).min(-1).indices
+        for chunk in points.split(4096)
+    ]
+    return torch.cat(closest)
+
+
+def find_prototypes(points: Tensor, most: int, iterations: int = 8) -> Tensor:
+    """At most `most` centres for points [N, D]: the distinct points themselves, if so few."""
+    # A random projection tells rows apart much faster than sorting them whole.
+    keys = (points.double() * torch.randn(points.shape[1], dtype=torch.float64)).sum(-1)
+    _, inverse, counts = keys.unique(return_inverse=True, return_counts=True)
+    example = torch.zeros_like(counts).scatter_reduce(0, inverse, torch.arange(len(points)), "amax")
+    distinct, weight = points[example], counts.float()
+    if len(distinct) <= most:
+        return distinct
+    centres = distinct[torch.multinomial(weight, most)]
+    for _ in range(iterations):
+        owner = nearest(distinct, centres)
+        mass = owner.bincount(weight, minlength=most)[:, None]
+        total = torch.zeros_like(centres).index_add(0, owner, distinct * weight[:, None])
+        centres = torch.where(mass > 0, total / mass, centres)
+    return centres

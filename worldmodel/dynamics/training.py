@@ -1,0 +1,79 @@
+"""The `fit-model` stage: maximum likelihood on whole logged episodes."""
+
+import copy
+import math
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from worldmodel.dynamics.model import Sizes, WorldModel
+from worldmodel.logs.batches import in_order, shuffled
+from worldmodel.logs.episodes import Episodes
+from worldmodel.logs.schema import Schema
+from worldmodel.training import Metrics, Stage, require_finite
+
+
+class FitModel(Stage):
+    """Fit the world model, and keep the epoch with the best validation likelihood.
+
+    Args:
+        width: Size of the belief. Hidden layers are up to twice as wide.
+        memory: Size of the recurrent state.
+        prototypes: The most prototype rows in the next observation's mixture.
+        batch_rows: The most rows in a batch. Small logs get smaller batches.
+        learning_rate: Peak learning rate of AdamW.
+        weight_decay: Weight decay of AdamW.
+        outcome_weight: Weight of the reward and the ending against the next observation.
+    """
+
+    EPOCHS = 8
+
+    def __init__(
+        self,
+        width: PositiveInt = 128,
+        memory: PositiveInt = 64,
+        prototypes: PositiveInt = 1024,
+        batch_rows: PositiveInt = 1024,
+        learning_rate: PositiveFloat = 4e-3,
+        weight_decay: NonNegativeFloat = 0.1,
+        outcome_weight: PositiveFloat = 2.0,
+    ) -> None:
+        super().__init__(learning_rate, weight_decay)
+        self.sizes = Sizes(width=width, memory=memory, prototypes=prototypes)
+        self.batch_rows = batch_rows
+        self.weights = {"reward": outcome_weight, "ending": outcome_weight}
+        self.best_loss = math.inf
+        self.best_weights: dict[str, Tensor] = {}
+
+    def prepare(self, schema: Schema, train: Episodes, validation: Episodes) -> None:
+        self.model = WorldModel.for_logs(schema, train, self.sizes)
+        self.validation = validation
+        rows = min(self.batch_rows, max(128, train.n_rows // 64))
+        self.batches = shuffled(train, rows)
+        # A pass over the logs and a half, but no more than large logs need.
+        self.updates_per_epoch = min(200, math.ceil(1.5 * train.n_rows / rows))
+
+    def loss(self) -> tuple[Tensor, Metrics]:
+        parts = {name: loss.mean() for name, loss in self.model.losses(next(self.batches)).items()}
+        return self._total(parts), parts
+
+    @torch.no_grad()
+    def validate(self) -> Metrics:
+        chunks = [self.model.losses(chunk) for chunk in in_order(self.validation)]
+        parts = {name: torch.cat([chunk[name] for chunk in chunks]).mean() for name in chunks[0]}
+        loss = self._total(parts)
+        require_finite([loss], "The validation loss")
+        if loss < self.best_loss:
+            self.best_loss, self.best_weights = float(loss), copy.deepcopy(self.model.state_dict())
+        return parts | {"loss": loss}
+
+    def on_train_end(self) -> None:
+        super().on_train_end()
+        self.model.eval()
+        self.validate()  # A limit on steps can stop the fit between validations.
+        self.model.load_state_dict(self.best_weights)
+        self.model.requires_grad_(False)
+
+    def _total(self, parts: Metrics) -> Tensor:
+        return torch.stack([self.weights.get(name, 1) * v for name, v in parts.items()]).sum()

@@ -1,0 +1,1 @@
+"""From a table to `Episodes`: reading, alignment, splits, scaling and batches."""

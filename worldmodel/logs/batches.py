@@ -1,0 +1,27 @@
+"""Batches of whole episodes, sized by their rows."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from worldmodel.logs.episodes import Episodes
+
+
+def _chunks(episodes: Episodes, order: Tensor, rows: int) -> Iterator[Episodes]:
+    """Consecutive runs of `order`, with about `rows` rows in each."""
+    n_chunks = max(1, round(episodes.n_rows / rows))
+    chunk = (episodes.lengths[order].cumsum(0) - 1) * n_chunks // episodes.n_rows
+    _, sizes = chunk.unique_consecutive(return_counts=True)
+    return map(episodes.select, order.split(sizes.tolist()))
+
+
+def in_order(episodes: Episodes, rows: int = 16_384) -> Iterator[Episodes]:
+    """Every episode once, in chunks that bound the memory of a forward pass."""
+    return _chunks(episodes, torch.arange(len(episodes)), rows)
+
+
+def shuffled(episodes: Episodes, rows: int) -> Iterator[Episodes]:
+    """Endless batches. They are not grouped by length, because length tells the outcome."""
+    while True:
+        yield from _chunks(episodes, torch.randperm(len(episodes)), rows)

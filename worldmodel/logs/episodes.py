@@ -1,0 +1,164 @@
+"""Logged decisions as flat tensors with episode offsets: the one data type of every stage."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+UNKNOWN = -1
+"""The index of an action that was not recorded."""
+
+
+def offsets_of(lengths: Tensor) -> Tensor:
+    """Where each run of the given lengths starts, followed by the total."""
+    return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+
+
+@dataclass(frozen=True)
+class Episodes:
+    """N decisions in E episodes. Row i is (seen, action, reward); timing is already applied."""
+
+    offsets: Tensor
+    """[E + 1] Episode e holds rows offsets[e] to offsets[e + 1]."""
+    obs: Tensor
+    """[N, F] Encoded by the schema. NaN is a value that was not measured."""
+    action: Tensor
+    """[N] Index of the joint action, or UNKNOWN."""
+    reward: Tensor
+    """[N, K] The reward's additive terms. NaN is a term that is not known."""
+    earlier_action: Tensor
+    """[E] The action applied before the first decision, or UNKNOWN."""
+    final_obs: Tensor
+    """[E, F] The observation after the last decision, where `has_final`."""
+    has_final: Tensor
+    """[E]"""
+    terminated: Tensor
+    """[E] True where the episode really ended, False where its log was cut."""
+    group: Tensor
+    """[E] Episodes of one group are not independent."""
+    propensity: Tensor | None = None
+    """[N] Logged probability of the logged action."""
+    annotations: Tensor | None = None
+    """[N, A] Annotated return of other actions. NaN where there is none."""
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def n_rows(self) -> int:
+        return len(self.action)
+
+    @cached_property
+    def lengths(self) -> Tensor:
+        return self.offsets.diff()
+
+    @cached_property
+    def episode(self) -> Tensor:
+        """[N] The episode of each row."""
+        return torch.repeat_interleave(self.lengths)
+
+    @cached_property
+    def step(self) -> Tensor:
+        """[N] Position within the episode, from 0."""
+        return torch.arange(self.n_rows) - self.offsets[self.episode]
+
+    @property
+    def first_rows(self) -> Tensor:
+        return self.offsets[:-1]
+
+    @property
+    def last_rows(self) -> Tensor:
+        return self.offsets[1:] - 1
+
+    @cached_property
+    def is_last(self) -> Tensor:
+        return self.step == self.lengths[self.episode] - 1
+
+    @cached_property
+    def ends(self) -> Tensor:
+        """[N] True on the last row of an episode that really ended."""
+        return self.is_last & self.terminated[self.episode]
+
+    @cached_property
+    def acted(self) -> Tensor:
+        """[N] True where the action was recorded."""
+        return self.action != UNKNOWN
+
+    @property
+    def previous_action(self) -> Tensor:
+        return self.action.roll(1).index_put((self.first_rows,), self.earlier_action)
+
+    @property
+    def next_obs(self) -> Tensor:
+        return self.obs.roll(-1, 0).index_put((self.last_rows,), self.final_obs)
+
+    @property
+    def has_next(self) -> Tensor:
+        return ~self.is_last | self.has_final[self.episode]
+
+    def select(self, index: Tensor) -> "Episodes":
+        """The episodes with these indices, in this order."""
+        offsets = offsets_of(self.lengths[index])
+        shift = torch.repeat_interleave(self.offsets[index] - offsets[:-1], offsets.diff())
+        return replace(
+            self._with_rows(torch.arange(len(shift)) + shift, offsets),
+            earlier_action=self.earlier_action[index],
+            final_obs=self.final_obs[index],
+            has_final=self.has_final[index],
+            terminated=self.terminated[index],
+            group=self.group[index],
+        )
+
+    def within(self, horizon: int | None) -> "Episodes":
+        """Each episode's first `horizon` decisions. Longer episodes become cut ones."""
+        if horizon is None or self.lengths.max() <= horizon:
+            return self
+        longer = self.lengths > horizon
+        following = self.obs[torch.minimum(self.first_rows + horizon, self.last_rows)]
+        return replace(
+            self._with_rows(self.step < horizon, offsets_of(self.lengths.clamp(max=horizon))),
+            final_obs=torch.where(longer[:, None], following, self.final_obs),
+            has_final=self.has_final | longer,
+            terminated=self.terminated & ~longer,
+        )
+
+    def _with_rows(self, rows: Tensor, offsets: Tensor) -> "Episodes":
+        return replace(
+            self,
+            offsets=offsets,
+            obs=self.obs[rows],
+            action=self.action[rows],
+            reward=self.reward[rows],
+            propensity=None if self.propensity is None else self.propensity[rows],
+            annotations=None if self.annotations is None else self.annotations[rows],
+        )
+
+    def pad(self, values: Tensor, fill: float = 0.0) -> Tensor:
+        """[N, ...] to [E, T, ...], with `fill` after each episode's last row."""
+        padded = values.new_full((len(self), int(self.lengths.max()), *values.shape[1:]), fill)
+        return padded.index_put((self.episode, self.step), values)
+
+    def total(self, values: Tensor) -> Tensor:
+        """[N] to [E]: the sum over each episode."""
+        return values.new_zeros(len(self)).index_add(0, self.episode, values)
+
+    def accumulate(self, values: Tensor, carry: Tensor | float) -> Tensor:
+        """Solve x[t] = values[t] + carry[t] * x[t + 1] backwards within each episode.
+
+        With rewards and the discount this is the return from each row. The reach doubles in
+        each pass, so an episode of T steps takes log2(T) passes.
+        """
+        factor = torch.where(self.is_last, 0.0, torch.ones_like(values) * carry)
+        for power in range((int(self.lengths.max()) - 1).bit_length()):
+            values = values + factor * values.roll(-(2**power))
+            factor = factor * factor.roll(-(2**power))
+        return values
+
+    def carry_forward(self, values: Tensor, present: Tensor) -> Tensor:
+        """[N, C]: the episode's latest present value in each column; zero before the first."""
+        if present.all():
+            return values
+        usable = present | (self.step == 0)[:, None]
+        latest = torch.where(usable, torch.arange(self.n_rows)[:, None], 0).cummax(0).values
+        return torch.where(present, values, 0.0).gather(0, latest)

@@ -1,0 +1,163 @@
+"""From a table and its `data` section to split, encoded episodes."""
+
+import hashlib
+import math
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+import polars as pl
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from worldmodel.errors import InputError
+from worldmodel.logs.annotations import read_annotations
+from worldmodel.logs.config import DataConfig
+from worldmodel.logs.episodes import UNKNOWN, Episodes
+from worldmodel.logs.files import from_frame, read_table
+from worldmodel.logs.rewards import Formula, Rewards
+from worldmodel.logs.schema import ActionColumn, Feature, Schema
+from worldmodel.logs.splits import split_by_group
+from worldmodel.logs.table import Table
+from worldmodel.logs.timeline import Timeline
+
+MOST_ACTIONS = 1024
+MOST_CATEGORIES = 500
+
+
+@dataclass(frozen=True)
+class Logs:
+    schema: Schema
+    episodes: Episodes
+    splits: dict[str, NDArray]
+    table: Table
+    timeline: Timeline
+    columns: dict[str, pl.Series]
+    """The features' raw values in each table row."""
+    unused_annotations: dict[str, int]
+
+    def split(self, *names: str) -> Episodes:
+        """The episodes of `train`, `validation` or `test`, or of several."""
+        return self.episodes.select(
+            torch.from_numpy(np.concatenate([self.splits[n] for n in names]))
+        )
+
+    def digest(self) -> str:
+        """A hash of what was read, whatever the file's spelling. Annotations are not in it."""
+        digest = hashlib.sha256(self.schema.model_dump_json().encode())
+        for field in fields(self.episodes):
+            part = getattr(self.episodes, field.name)
+            if part is not None and field.name != "annotations":
+                digest.update(part.nan_to_num(math.inf).numpy().tobytes())
+        return digest.hexdigest()
+
+
+def read_logs(config: DataConfig, seed: int = 0, frame: Any = None) -> Logs:
+    """Read `config.path`, or a pandas or polars frame. Only training rows shape the schema."""
+    if frame is not None:
+        table = from_frame(frame, config.decimal)
+    elif config.path is None:
+        raise InputError("data.path is missing. Give the table's file.")
+    else:
+        table = read_table(config.path, config.columns, config.decimal)
+    texts = {"reward": config.reward, "outcome": config.outcome}
+    formulas = {key: Formula(text, key, table) for key, text in texts.items() if text is not None}
+    used = [*config.columns, *(s for f in formulas.values() for s in f.sources.values())]
+    table.settle_decimal(name for name in used if name not in (config.episode, config.group))
+
+    at = Timeline.of(table, config)
+    splits = split_by_group(at.group, seed)
+    in_training = np.isin(at.episode, at.episode[at.seen[at.first[splits["train"]]]])
+    # In time order, so that sums round alike however the file's rows are sorted.
+    in_order = np.concatenate([at.seen, at.following[at.last]])
+    training_rows = in_order[(in_order >= 0) & in_training[in_order]]
+
+    columns = {name: _feature_column(table, config, name, at) for name in config.roles}
+    choices = {name: _action_column(table, config, name) for name in config.actions}
+    rewards = Rewards(formulas, table, config, at)
+    schema = Schema(
+        features=[Feature.fit(columns[n][training_rows], role) for n, role in config.roles.items()],
+        actions=[_describe_action(config, column, training_rows) for column in choices.values()],
+        reward_terms=rewards.names,
+        horizon=config.horizon,
+    )
+    _refuse_sizes(table, schema)
+
+    obs, action = schema.encode(columns), schema.encode_actions(choices)
+    first, final = at.seen[at.first], at.following[at.last]
+    has_final = torch.from_numpy(final >= 0)
+    episodes = Episodes(
+        offsets=torch.from_numpy(at.offsets),
+        obs=obs[at.seen],
+        action=action[at.acted],
+        reward=rewards.terms,
+        earlier_action=action[first].masked_fill(
+            torch.tensor(first == at.acted[at.first]), UNKNOWN
+        ),
+        final_obs=obs[final].masked_fill(~has_final[:, None], torch.nan),
+        has_final=has_final,
+        terminated=rewards.terminated,
+        group=torch.tensor(at.group),
+        propensity=_propensity(table, config.propensity, at, action) if config.propensity else None,
+    )
+    unused: dict[str, int] = {}
+    if config.annotations:
+        annotations, unused = read_annotations(config, table, at, schema, episodes.action)
+        episodes = replace(episodes, annotations=annotations)
+    return Logs(schema, episodes, splits, table, at, columns, unused)
+
+
+def _feature_column(table: Table, config: DataConfig, name: str, at: Timeline) -> pl.Series:
+    column = table.values(name, name in config.categorical)
+    if name not in config.context:
+        return column
+    first, differs = at.constant(column)
+    problem = "differs from the rest of its episode. Move the column from context to exogenous."
+    table.refuse(name, differs, problem)
+    return first
+
+
+def _action_column(table: Table, config: DataConfig, name: str) -> pl.Series:
+    action = config.actions[name]
+    column = (
+        table.doses(name) if action.is_dose else table.choices(name, name in config.categorical)
+    )
+    if not column.count():
+        raise InputError(f"{table.source}, column {name!r}: no action is recorded. Fill it in.")
+    if action.bins:
+        table.refuse(name, column < 0, "is a negative dose. Correct it, or give edges, not bins.")
+    return column
+
+
+def _describe_action(config: DataConfig, column: pl.Series, training_rows: NDArray) -> ActionColumn:
+    action = config.actions[column.name]
+    if action.bins:
+        return ActionColumn.by_quantile(column[training_rows], action.bins)
+    if action.edges:
+        return ActionColumn.binned(column[training_rows], action.edges)
+    # Every row's choice needs a name, also one that the training split never saw.
+    return ActionColumn.categorical(column)
+
+
+def _propensity(table: Table, name: str, at: Timeline, action: Tensor) -> Tensor:
+    values = table.numbers(name).to_numpy()
+    needed = np.isin(np.arange(len(values)), at.acted) & (action != UNKNOWN).numpy()
+    problem = "is not the probability of the logged action. It must be above 0 and at most 1."
+    table.refuse(name, needed & ~((values > 0) & (values <= 1)), problem)
+    return torch.from_numpy(np.where(needed, values, 1.0)[at.acted])
+
+
+def _refuse_sizes(table: Table, schema: Schema) -> None:
+    if schema.n_actions > MOST_ACTIONS:
+        sizes = " x ".join(f"{len(c.values):,} of {c.name!r}" for c in schema.actions)
+        raise InputError(
+            f"{table.source}: {sizes} make more than {MOST_ACTIONS:,} actions. "
+            "Bin the doses, as in {bins: 5}, or use fewer action columns."
+        )
+    for feature in schema.features:
+        if feature.n_codes > MOST_CATEGORIES:
+            raise InputError(
+                f"{table.source}, column {feature.name!r}: {feature.n_codes:,} categories, above "
+                f"the limit of {MOST_CATEGORIES}. Merge the rare ones, or leave the column out."
+            )

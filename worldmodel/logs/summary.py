@@ -1,0 +1,84 @@
+"""What `check` prints: only what the data says, so the same data prints the same text."""
+
+import numpy as np
+import polars as pl
+import torch
+
+from worldmodel.logs.reading import Logs
+from worldmodel.logs.schema import Feature, spellings
+
+
+def summarise(logs: Logs) -> str:
+    sections = [_cohort(logs), _features(logs), _actions(logs), _rewards(logs)]
+    return "\n\n".join("\n".join(lines) for lines in sections)
+
+
+def _cohort(logs: Logs) -> list[str]:
+    episodes, at, horizon = logs.episodes, logs.timeline, logs.schema.horizon
+    lengths = episodes.lengths
+    at_horizon = ~episodes.terminated & (lengths >= (horizon or torch.inf))
+    counts = {
+        "Rows": len(logs.table),
+        "Groups": len(episodes.group.unique()),
+        "Episodes": len(episodes),
+        "  ended": episodes.terminated.sum(),
+        "  cut at or after the horizon": at_horizon.sum(),
+        "  censored (cut earlier)": (~episodes.terminated & ~at_horizon).sum(),
+        **{f"  {name}": len(logs.splits[name]) for name in ("train", "validation", "test")},
+        "One-row episodes left out": at.episode.max() + 1 - len(episodes),
+        "Decisions": episodes.n_rows,
+        "  beyond the horizon": (episodes.step >= (horizon or torch.inf)).sum(),
+        "  missing actions": (~episodes.acted).sum(),
+        "  missing rewards": episodes.reward.isnan().any(1).sum(),
+        "  uneven time steps": at.uneven_steps(),
+    }
+    if episodes.annotations is not None:
+        counts["Annotations"] = episodes.annotations.isfinite().sum()
+        counts |= {f"  not used, {why}": n for why, n in logs.unused_annotations.items()}
+    spread = f"{lengths.min()} to {lengths.max()}, median {lengths.median()}"
+    return [*(f"{k + ':':<32}{int(n):>9}" for k, n in counts.items()), f"Episode length: {spread}"]
+
+
+def _features(logs: Logs) -> list[str]:
+    return ["Columns", *(_feature(f, logs.columns[f.name]) for f in logs.schema.features)]
+
+
+def _feature(feature: Feature, column: pl.Series) -> str:
+    if feature.categories:
+        names = spellings(column)
+        held = ", ".join(names[:8]) + (f", ... ({len(names)} categories)" if len(names) > 8 else "")
+        if unseen := int(np.isnan(feature.encode(column)).sum()) - column.null_count():
+            held += f"; {unseen} cells of categories unseen in training count as missing"
+    elif len(values := column.drop_nulls().to_numpy()):
+        held = f"{values.min():.5g} to {values.max():.5g}, median {np.median(values):.5g}"
+    else:
+        held = "no values"
+    missing = f"missing {column.null_count()} ({column.null_count() / len(column):.0%})"
+    return f"  {feature.name} ({feature.role}): {held}; {missing}"
+
+
+def _actions(logs: Logs) -> list[str]:
+    schema, episodes = logs.schema, logs.episodes
+    joint = episodes.action[episodes.acted]
+    lines = [f"Actions: {len(joint.unique())} of {schema.n_actions} combinations are logged"]
+    parts = torch.unravel_index(joint, schema.action_shape)
+    for column, part in zip(schema.actions, parts, strict=True):
+        counts = part.bincount(minlength=len(column.values)).tolist()
+        lines.append(f"  {column.name}")
+        for label, value, count in zip(column.labels, column.values, counts, strict=True):
+            given = f" (acts as {value:.4g})" if column.edges else ""
+            lines.append(f"    {label}{given}: {count}")
+    return lines
+
+
+def _rewards(logs: Logs) -> list[str]:
+    episodes = logs.episodes
+    lines = ["Reward terms"]
+    for name, term in zip(logs.schema.reward_terms, episodes.reward.double().T, strict=True):
+        values = term[episodes.ends] if name == "outcome" else term
+        known = values[~values.isnan()]
+        lines.append(
+            f"  {name}: {known.min() + 0:.5g} to {known.max() + 0:.5g}, "
+            f"mean {known.mean() + 0:.5g}; missing {len(values) - len(known)}"
+        )
+    return lines

@@ -1,0 +1,190 @@
+"""Columns by name and type, with errors that point at the file, column and row."""
+
+import difflib
+import logging
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+import polars as pl
+from numpy.typing import NDArray
+
+from worldmodel.errors import InputError
+from worldmodel.logs import cells, times
+
+log = logging.getLogger(__name__)
+COMMA_ONLY, POINT_ONLY = (
+    rf"^[+-]?(?:\d*[{mark}](?:\d{{1,2}}|\d{{4,}})|(?:0|\d{{4,}}|\d+(?:[{other}]\d{{3}})+)[{mark}]\d+)"
+    r"(?:[eE][+-]?\d+)?$"
+    for mark, other in (",.", ".,")
+)
+"""Numbers in which that mark cannot be a thousands separator."""
+EITHER = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
+
+
+def plain(name: str) -> str:
+    """A column's name without its letter case or its choice of spaces and underscores."""
+    return re.sub(r"[\s_]+", "_", name.strip().casefold())
+
+
+@dataclass
+class Sheet:
+    """One file's cells, without its empty rows."""
+
+    source: str
+    header: list[str]
+    cells: pl.DataFrame
+    first_row: int
+    """The number that a spreadsheet would show beside the first row of cells."""
+    rows: NDArray = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.cells = self.cells.rename({name: f"_{i}" for i, name in enumerate(self.cells.columns)})
+        filled = [
+            pl.col(name).str.contains(r"\S") if dtype == pl.String else pl.col(name).is_not_null()
+            for name, dtype in self.cells.schema.items()
+        ]
+        kept = self.cells.select(pl.any_horizontal(False, *filled)).to_series().fill_null(False)
+        if self.cells.is_empty() or not kept.any():
+            raise InputError(f"{self.source}: the table is empty. It needs a row for each step.")
+        if not kept.all():
+            log.info("%s: skipped %d empty rows.", self.source, (~kept).sum())
+        self.cells, self.rows = self.cells.filter(kept), kept.arg_true().to_numpy() + self.first_row
+
+    def find(self, name: str) -> list[int]:
+        """The positions of columns with this name, or failing that, with another spelling."""
+        exact = [i for i, own in enumerate(self.header) if own == name]
+        return exact or [i for i, own in enumerate(self.header) if plain(own) == plain(name)]
+
+    def column(self, name: str) -> pl.Series:
+        found = self.find(name)
+        if len(found) > 1:
+            raise InputError(f"{self.source}: {len(found)} columns are named {name!r}. Rename one.")
+        if not found:
+            close = difflib.get_close_matches(name, self.header, n=1)
+            listed = ", ".join(self.header[:40]) + (", ..." if len(self.header) > 40 else "")
+            hint = f"Did you mean {close[0]!r}?" if close else f"Its columns are: {listed[:600]}."
+            raise InputError(f"{self.source}: no column {name!r}. {hint}")
+        column = self.cells.to_series(found[0]).rename(name)
+        if column.dtype.is_nested() or column.dtype in (pl.Binary, pl.Object):
+            raise InputError(f"{self.source}, column {name!r}: each cell must hold a single value.")
+        return column
+
+
+class Table:
+    """The rows of one or more files, in file order."""
+
+    def __init__(self, sheets: list[Sheet], decimal: str | None) -> None:
+        self.sheets, self.decimal = sheets, decimal
+        self.source = sheets[0].source + (" and the other files" if len(sheets) > 1 else "")
+
+    def __len__(self) -> int:
+        return sum(len(sheet.rows) for sheet in self.sheets)
+
+    def __contains__(self, name: str) -> bool:
+        return bool(self.sheets[0].find(name))
+
+    def raw(self, name: str) -> pl.Series:
+        parts = [sheet.column(name).to_frame() for sheet in self.sheets]
+        return pl.concat(parts, how="vertical_relaxed").to_series()
+
+    def place(self, row: int) -> tuple[str, int]:
+        """The file that a row came from, and its number there."""
+        for sheet in self.sheets:
+            if row < len(sheet.rows):
+                break
+            row -= len(sheet.rows)
+        return sheet.source, int(sheet.rows[row])
+
+    def fail(self, name: str, row: int, problem: str) -> NoReturn:
+        source, number = self.place(row)
+        cell = self.raw(name)[int(row)]
+        shown = "an empty cell" if cell is None or cell == "" else repr(str(cell)[:60])
+        raise InputError(f"{source}, column {name!r}, row {number}: {shown} {problem}")
+
+    def refuse(self, name: str, bad: pl.Series | NDArray, problem: str) -> None:
+        """Fail at the first bad row, if there is one."""
+        if len(rows := pl.Series(bad).arg_true()):
+            more = f" ({len(rows) - 1:,} more rows are like it.)" if len(rows) > 1 else ""
+            self.fail(name, rows[0], problem + more)
+
+    def settle_decimal(self, names: Iterable[str]) -> None:
+        """Decide from these columns whether 1,5 is one and a half, unless the config says."""
+        if self.decimal:
+            return
+        self.decimal = "."
+        columns = [c.str.strip_chars() for c in map(self.raw, names) if c.dtype == pl.String]
+        with_commas = [c for c in columns if c.str.contains(",", literal=True).any()]
+        if not with_commas or any(c.str.contains(POINT_ONLY).any() for c in columns):
+            return
+        if any(c.str.contains(COMMA_ONLY).any() for c in with_commas):
+            self.decimal = ","
+            log.info("%s: read with decimal commas.", self.source)
+            return
+        for column in with_commas:
+            problem = "could be a decimal or thousands. Set data.decimal to '.' or ','."
+            self.refuse(column.name, column.str.contains(EITHER), problem)
+
+    def ids(self, name: str) -> pl.Series:
+        """Identifiers stay text, so that 007 and 7 differ."""
+        column = cells.text(self.raw(name))
+        self.refuse(name, column.is_null(), "is no identifier. Every row needs one.")
+        return column
+
+    def numbers(self, name: str, advice: str = "") -> pl.Series:
+        values, bad = cells.numbers(self.raw(name), self.decimal or ".")
+        self.refuse(name, bad, f"is not a number. Correct it or leave the cell empty{advice}.")
+        return values
+
+    def doses(self, name: str) -> pl.Series:
+        said_none = cells.text(self.raw(name)).str.to_lowercase() == "none"
+        self.refuse(name, said_none, "could be no dose or no record. Write 0 or leave it empty.")
+        return self.numbers(name)
+
+    def values(self, name: str, categorical: bool = False) -> pl.Series:
+        """Numbers or categories. Words among mostly numbers are a mistake, not a category."""
+        raw = self.raw(name)
+        values, bad = cells.numbers(raw, self.decimal or ".")
+        if not categorical and not bad.any():
+            return values
+        words = raw.filter(bad)
+        few_numbers = values.drop_nulls().n_unique() < words.n_unique()
+        if categorical or (few_numbers and len(words) > values.count()):
+            return cells.text(raw)
+        return self.numbers(name, "; if the column holds categories, list it in data.categorical")
+
+    def choices(self, name: str, categorical: bool = False) -> pl.Series:
+        """As `values`, but words such as yes and none stay the user's own words."""
+        words = cells.text(self.raw(name))
+        lowered = words.str.to_lowercase()
+        own_words = lowered.is_in(["yes", "no", "y", "n", "t", "f", "none"]).any()
+        return words if own_words else self.values(name, categorical)
+
+    def time(self, name: str, episode: pl.Series, form: str | None = None) -> pl.Series:
+        """Numbers as they are, and dates as seconds. Only their order in an episode matters."""
+        raw = self.raw(name)
+        if raw.dtype.is_temporal():
+            ticks = raw.cast(pl.Datetime("us")) if raw.dtype == pl.Date else raw
+            found = [
+                ticks.dt.epoch("us") / 1e6 if ticks.dtype == pl.Datetime else ticks.to_physical()
+            ]
+        else:
+            values, bad = cells.numbers(raw, self.decimal or ".")
+            dated = form is not None or bad.sum() > values.count()
+            found = times.readings(cells.text(raw), form) if dated else [values.set(bad, None)]
+        first, *others = sorted(found, key=pl.Series.null_count)
+        problem = "is not a number or a date. Correct it, or give data.time_format."
+        self.refuse(name, first.is_null(), problem)
+
+        def ranks(time: pl.Series) -> pl.Series:
+            frame = pl.DataFrame({"episode": episode, "time": time})
+            return frame.select(pl.col("time").rank("min").over("episode")).to_series()
+
+        for other in (other for other in others if not other.has_nulls()):
+            problem = (
+                "could be day first or month first, and the order of the steps depends on it. "
+                "Give data.time_format, such as '%d/%m/%Y %H:%M'."
+            )
+            self.refuse(name, ranks(first) != ranks(other), problem)
+        return first.cast(pl.Float64)

@@ -1,0 +1,109 @@
+"""Small networks on the belief, shared by the policy, the controllers and the evaluation."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+Batch = TypeVar("Batch", bound=tuple[Any, ...])
+
+
+def mlp(inputs: int, width: int, outputs: int, layers: int = 1) -> nn.Sequential:
+    """A perceptron with `layers` hidden layers."""
+    hidden = [
+        module
+        for size in [inputs] + [width] * (layers - 1)
+        for module in (nn.Linear(size, width), nn.SiLU())
+    ]
+    return nn.Sequential(*hidden, nn.Linear(width, outputs))
+
+
+def zeroed(layer: nn.Linear) -> nn.Linear:
+    """The layer, set to output zero until it is trained."""
+    for parameter in layer.parameters():
+        nn.init.zeros_(parameter)
+    return layer
+
+
+def pick(values: Tensor, action: Tensor) -> Tensor:
+    """[N, A] at one action a row. An unknown action picks the first, for the caller to mask."""
+    return values.gather(-1, action.clamp(min=0)[..., None]).squeeze(-1)
+
+
+def sample(probabilities: Tensor, generator: torch.Generator | None = None) -> Tensor:
+    """One index from each distribution on the last axis. Several times faster than multinomial."""
+    cumulative = probabilities.detach().cumsum(-1)
+    point = torch.rand(*cumulative.shape[:-1], 1, generator=generator) * cumulative[..., -1:]
+    index = torch.searchsorted(cumulative, point, right=True).squeeze(-1)
+    return index.clamp(max=cumulative.shape[-1] - 1)
+
+
+def combine(function: Callable[..., Tensor], *batches: Batch) -> Batch:
+    """Apply a function to the matching tensors of named tuples, which may be nested."""
+    parts = (
+        function(*same) if isinstance(same[0], Tensor) else combine(function, *same)
+        for same in zip(*batches, strict=True)
+    )
+    return type(batches[0])(*parts)
+
+
+def take(batch: Batch, index: Tensor) -> Batch:
+    """The rows of a batch at these indices."""
+    return combine(lambda part: part.index_select(0, index), batch)
+
+
+def put(batch: Batch, index: Tensor, other: Batch) -> Batch:
+    """A copy of a batch, with the rows at these indices replaced by `other`."""
+    return combine(lambda old, new: old.index_copy(0, index, new), batch, other)
+
+
+def join(*batches: Batch) -> Batch:
+    return combine(lambda *parts: torch.cat(parts), *batches)
+
+
+class Situation(NamedTuple):
+    """What a controller decides from, for B histories."""
+
+    belief: Tensor
+    """[B, Z]"""
+    cell: Tensor
+    """[B] The prototype row nearest to the current observation."""
+    practice: Tensor
+    """[B, A] What logged practice would do."""
+
+
+class ActionValues(nn.Module):
+    """Dueling action values (Wang et al., 2016): a belief's value plus each action's advantage.
+
+    A table adds an advantage for each cell, since a network is slow to learn small effects that
+    differ between similar states; with `n_cells` 1 it is only a bias. `centre` and `scale` put
+    the output in the reward's units.
+    """
+
+    centre: Tensor
+    scale: Tensor
+
+    def __init__(
+        self,
+        inputs: int,
+        n_cells: int,
+        n_actions: int,
+        width: int,
+        centre: float = 0.0,
+        scale: float = 1.0,
+    ) -> None:
+        super().__init__()
+        self.body = nn.Sequential(*list(mlp(inputs, width, 1, layers=2))[:-1])
+        self.value = zeroed(nn.Linear(width, 1))
+        self.advantage = zeroed(nn.Linear(width, n_actions))
+        self.table = nn.Parameter(torch.zeros(n_cells, n_actions))
+        self.register_buffer("centre", torch.tensor(centre))
+        self.register_buffer("scale", torch.tensor(scale))
+
+    def forward(self, at: Situation) -> Tensor:
+        """Q [B, A]. Advantages average zero under logged practice."""
+        hidden = self.body(at.belief)
+        advantage = self.advantage(hidden) + self.table.index_select(0, at.cell % len(self.table))
+        advantage = advantage - (at.practice * advantage).sum(-1, keepdim=True)
+        return self.centre + self.scale * (self.value(hidden) + advantage)

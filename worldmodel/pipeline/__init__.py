@@ -1,0 +1,1 @@
+"""The command line, the stages and the run folder: the one place that joins all three packages."""

@@ -1,0 +1,111 @@
+"""The `worldmodel` command. Heavy imports wait until the arguments have been understood."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from worldmodel import InputError, TrainingError, __version__
+
+STAGE_COMMANDS = {
+    "fit-model": ("model", "learn the world model from the logs"),
+    "fit-controller": ("controller", "train a controller inside the world model"),
+    "finetune": ("finetune", "fine-tune the world model for the decision"),
+    "evaluate": ("evaluate", "judge the controller on the test split, and draw the report"),
+}
+CONFIG_HELP = "a YAML file, or a preset: sepsis or icu-sepsis"
+OVERRIDES = "Any config key can be set here too, as in --data.path=stays.csv."
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="worldmodel",
+        description="Learn a controller from logs, and judge it on held-out ones.",
+        epilog="Research software, not a medical device.",
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def add(name: str, summary: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(
+            name, help=summary, description=summary, epilog=OVERRIDES, allow_abbrev=False
+        )
+        optional = {"nargs": "?", "default": "sepsis"} if name == "run" else {}
+        command.add_argument("config", metavar="CONFIG", help=CONFIG_HELP, **optional)  # type: ignore[arg-type]
+        command.add_argument("--seed", type=int, metavar="N", help="seed of the split and training")
+        return command
+
+    for name, (_, summary) in {"run": ("", "run every stage"), **STAGE_COMMANDS}.items():
+        command = add(name, summary)
+        command.add_argument("--out", type=Path, required=True, metavar="DIR", help="run folder")
+        command.add_argument("--overwrite", action="store_true", help="replace finished stages")
+    add("check", "read and summarise the logs without training")
+    simulate = add("simulate", "write logs from a built-in process")
+    simulate.add_argument("--episodes", type=int, metavar="N", help="default: the preset's")
+    simulate.add_argument(
+        "--out", type=Path, required=True, metavar="FILE", help=".csv or .parquet"
+    )
+    simulate.add_argument("--overwrite", action="store_true", help="replace the file")
+    return parser
+
+
+def split_overrides(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Set apart each `--key=value` or `--key value` that is not one of the command's options."""
+    own = {"--out", "--seed", "--episodes", "--overwrite", "--help", "--version"}
+    kept, overrides, rest = [], {}, iter(arguments)
+    for argument in rest:
+        key, equals, value = argument.partition("=")
+        if not key.startswith("--") or key in own:
+            kept.append(argument)
+            continue
+        if not equals and (value := next(rest, "--")).startswith("--"):
+            raise InputError(f"{key} needs a value, as in {key}=VALUE.")
+        overrides[key.removeprefix("--")] = value
+    return kept, overrides
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Exit with 0 when done, 2 on bad input, and 1 if a stage could not finish."""
+    notes, handler = logging.getLogger("worldmodel"), logging.StreamHandler()
+    notes.setLevel(logging.INFO)
+    notes.addHandler(handler)
+    try:
+        kept, overrides = split_overrides(sys.argv[1:] if arguments is None else arguments)
+        _dispatch(build_parser().parse_args(kept), overrides)
+    except (InputError, TrainingError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1 if isinstance(error, TrainingError) else 2
+    except KeyboardInterrupt:
+        print("Interrupted. Finished stages are kept.", file=sys.stderr)
+        return 130
+    finally:
+        notes.removeHandler(handler)
+    return 0
+
+
+def _dispatch(options: argparse.Namespace, overrides: dict[str, str]) -> None:
+    from worldmodel.pipeline.config import load_config, parse_override
+
+    values = {key: parse_override(key, text) for key, text in overrides.items()}
+    given = {"seed": options.seed, "process.episodes": getattr(options, "episodes", None)}
+    config = load_config(options.config, values | {k: v for k, v in given.items() if v is not None})
+
+    from worldmodel.pipeline import sources
+
+    if options.command == "simulate":
+        sources.write_simulated(config, options.out, options.overwrite)
+    elif options.command == "check":
+        from worldmodel.logs.summary import summarise
+
+        logs = sources.read(config)
+        if config.model or config.controller or config.finetune:
+            from worldmodel.pipeline.fitting import check_sections
+
+            check_sections(config)
+        print(summarise(logs))
+    else:
+        from worldmodel.pipeline.runner import run_stages
+
+        only = STAGE_COMMANDS[options.command][0] if options.command != "run" else None
+        print(run_stages(config, options.out, only, options.overwrite))

@@ -1,0 +1,154 @@
+"""A whole config: a YAML file or a preset, with overrides, checked before anything runs."""
+
+import copy
+import difflib
+import glob
+import io
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import BaseModel, Field, PrivateAttr, ValidationError
+from ruamel.yaml import YAML, YAMLError
+
+from worldmodel.errors import InputError
+from worldmodel.logs.config import DataConfig, Section
+from worldmodel.processes import ProcessConfig
+
+PATH_KEYS = ("path", "annotations")
+TEXT_KEYS = {f"data.{key}" for key in (*PATH_KEYS, "reward", "outcome", "time_format", "decimal")}
+
+
+class EvaluateConfig(Section):
+    resamples: int = Field(default=2000, ge=200, le=100_000)
+
+
+class Config(Section):
+    discount: float = Field(0.99, gt=0, le=1)
+    seed: int | None = Field(None, ge=0, lt=2**31)
+    """Unless given: the run folder's, or 0."""
+    data: DataConfig
+    process: ProcessConfig | None = None
+    model: dict[str, Any] = {}
+    controller: dict[str, Any] = {}
+    finetune: dict[str, Any] = {}
+    evaluate: EvaluateConfig = EvaluateConfig()
+    provenance: dict[str, Any] = {}
+    """Written by a run, so that its `config.yaml` is itself a config. Never read as a setting."""
+    _source: str = PrivateAttr("the config")
+
+    @property
+    def source(self) -> str:
+        return self._source
+
+
+def presets() -> dict[str, Path]:
+    package = Path(__file__).parents[1]
+    # A wheel carries the presets inside the package. A checkout keeps them beside it.
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def read_yaml(text: str | bytes, source: object) -> Any:
+    try:
+        return YAML(typ="safe", pure=True).load(text)
+    except (YAMLError, RecursionError) as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
+        where = f", line {mark.line + 1}" if mark else ""
+        raise InputError(
+            f"{source}{where}: not valid YAML ({problem or 'save it as UTF-8'}). "
+            "Check the indentation, and put quotes around expressions."
+        ) from error
+
+
+def to_yaml(values: Mapping[str, Any]) -> str:
+    yaml, text = YAML(pure=True), io.StringIO()
+    yaml.dump(dict(values), text)
+    return text.getvalue()
+
+
+def parse_override(key: str, text: str) -> Any:
+    return text if key in TEXT_KEYS and text != "null" else read_yaml(text, f"--{key}")
+
+
+def load_config(
+    source: str | PathLike[str] | Mapping[str, Any], overrides: Mapping[str, Any]
+) -> Config:
+    """Paths in a file start from its folder; those in overrides, from the working directory."""
+    if isinstance(source, Mapping):
+        name, values, folder = "the config", copy.deepcopy(dict(source)), Path()
+    else:
+        name = str(source)
+        path = Path(name) if Path(name).is_file() else presets().get(name)
+        if path is None:
+            raise InputError(
+                f"{name}: no such file or preset. The presets: {', '.join(presets())}."
+            )
+        values, folder = read_yaml(path.read_bytes(), name), path.parent
+    if not isinstance(values, dict):
+        raise InputError(f"{name}: not a config. It needs a `data:` section with the table's keys.")
+
+    values = {key: value for key, value in values.items() if value is not None}
+    for key, value in overrides.items():
+        _set(values, key, value)
+    if isinstance(data := values.get("data"), dict):
+        for key in (key for key in PATH_KEYS if isinstance(data.get(key), str | PathLike)):
+            data[key] = _absolute(Path() if f"data.{key}" in overrides else folder, data[key])
+    try:
+        config = Config.model_validate(values)
+    except ValidationError as error:
+        raise InputError(f"{name}: {_explain(error)}") from None
+    config._source = name
+    return config
+
+
+def _absolute(folder: Path, pattern: str) -> str:
+    given, base = Path(pattern).expanduser(), folder.resolve()
+    is_glob = not (base / given).exists() and set("*?[") & set(str(given))
+    return str(Path(glob.escape(str(base)) if is_glob else base) / given)
+
+
+def _set(values: dict[str, Any], key: str, value: Any) -> None:
+    *sections, last = key.split(".")
+    for section in sections:
+        if not isinstance(values.get(section), dict):
+            values[section] = {}
+        values = values[section]
+    values[last] = value
+
+
+NEEDED = {
+    "data.timing": "Write observe_then_act if a row holds what was known before its action, or "
+    "same_window if its observations were averaged while the action was applied.",
+    "data.episode": "Name the column that tells episodes apart. One continuous series is not "
+    "supported.",
+}
+UNSUPPORTED = {"constraints", "evaluate.policy_columns"}
+
+
+def _explain(error: ValidationError) -> str:
+    # A misspelled key is also a missing one, and the misspelling is the more useful to hear of.
+    first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
+    key = ".".join(map(str, first["loc"]))
+    if key in UNSUPPORTED:
+        return f"{key} is not supported by this version. Remove it."
+    if first["type"] == "extra_forbidden":
+        known = _keys_beside(first["loc"])
+        close = difflib.get_close_matches(str(first["loc"][-1]).lower(), known, n=1)
+        hint = f"Did you mean {close[0]}?" if close else f"The keys there are: {', '.join(known)}."
+        return f"unknown key {key}. {hint}"
+    if first["type"] == "missing" or (key in NEEDED and first["input"] is None):
+        return f"{key} is missing. {NEEDED.get(key, 'Add it.')}"
+    problem = first["msg"].removeprefix("Value error, ")
+    return f"{key}: {problem[0].lower()}{problem[1:]}."
+
+
+def _keys_beside(location: tuple[int | str, ...]) -> list[str]:
+    section: Any = Config
+    for part in location[:-1]:
+        if part in section.model_fields:
+            kind = section.model_fields[part].annotation
+            kinds = (k for k in (kind, *get_args(kind)) if isinstance(k, type))
+            section = next(k for k in kinds if issubclass(k, BaseModel))
+    return [key for key in section.model_fields if key != "provenance"]

@@ -1,0 +1,130 @@
+"""Each trained stage's section becomes a module and a trainer through LightningCLI."""
+
+import logging
+import re
+import signal
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from jsonargparse import ArgumentError
+from lightning.pytorch.accelerators import CPUAccelerator
+from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities.warnings import PossibleUserWarning
+
+from controllers import Controller, DoubleDQN
+from controllers.finetune import FineTune
+from worldmodel.dynamics.training import FitModel
+from worldmodel.errors import InputError
+from worldmodel.pipeline.config import Config, read_yaml
+from worldmodel.training import Stage
+
+MODULES: dict[str, tuple[type[Stage], type[Stage]]] = {
+    "model": (FitModel, FitModel),
+    "controller": (Controller, DoubleDQN),
+    "finetune": (FineTune, FineTune),
+}
+"""The class that each stage's module must extend, and the default."""
+TRAINER = {
+    "accelerator": "cpu",
+    "devices": 1,
+    "enable_checkpointing": False,
+    "enable_model_summary": False,
+    "num_sanity_val_steps": 0,
+    "gradient_clip_val": 1.0,
+}
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Without Lightning's banners, or its advice on features that the stages do not use."""
+    logger = logging.getLogger("lightning.pytorch")
+    level = logger.level
+    logger.setLevel(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", PossibleUserWarning)
+            warnings.filterwarnings("ignore", "LightningCLI's args parameter")
+            warnings.filterwarnings("ignore", ".*LeafSpec.* is deprecated")
+            yield
+    finally:
+        logger.setLevel(level)
+
+
+class Fitting:
+    """One stage's module and trainer. Building it checks the section, and trains nothing."""
+
+    def __init__(self, stage: str, section: dict[str, Any], source: str, out: Path) -> None:
+        base, default = MODULES[stage]
+        settings = dict(section)
+        class_path = settings.pop("class_path", f"{default.__module__}.{default.__name__}")
+        trainer, init_args = (settings.pop(key, None) or {} for key in ("trainer", "init_args"))
+        if not (isinstance(trainer, dict) and isinstance(init_args, dict)):
+            raise InputError(
+                f"{source}: {stage}.trainer and {stage}.init_args hold keys and values."
+            )
+        logger = {
+            "class_path": "lightning.pytorch.loggers.TensorBoardLogger",
+            "init_args": {
+                "save_dir": str(out / "tensorboard"),
+                "name": stage,
+                "default_hp_metric": False,
+            },
+        }
+        bar = {
+            "class_path": "worldmodel.pipeline.progress_bar.StageBar",
+            "init_args": {"name": stage},
+        }
+        epochs = -1 if "max_steps" in trainer else default.EPOCHS
+        defaults = TRAINER | {"max_epochs": epochs, "logger": logger}
+        if trainer.get("enable_progress_bar", True):
+            defaults["callbacks"] = [bar]
+        module = {"class_path": class_path, "init_args": init_args | settings}
+        try:
+            with _quiet():
+                cli = LightningCLI(
+                    base,
+                    subclass_mode_model=True,
+                    args={"model": module, "trainer": defaults | trainer},
+                    run=False,
+                    save_config_callback=None,
+                    seed_everything_default=False,
+                    auto_configure_optimizers=False,
+                    parser_kwargs={"exit_on_error": False},
+                )
+        except (ArgumentError, MisconfigurationException, ValueError, TypeError) as error:
+            raise InputError(f"{source}, section {stage}: {_one_line(error)}") from None
+        self.module: Any = cli.model
+        self.trainer = cli.trainer
+        if not isinstance(self.trainer.accelerator, CPUAccelerator) or self.trainer.world_size > 1:
+            raise InputError(
+                f"{source}, section {stage}: this version trains in one CPU process. "
+                "Remove trainer.accelerator and trainer.devices."
+            )
+        resolved = read_yaml(cli.parser.dump(cli.config), source)["model"]
+        self.resolved = {
+            "class_path": resolved["class_path"],
+            **resolved.get("init_args", {}),
+            "trainer": {"max_epochs": epochs} | trainer,
+        }
+
+    def fit(self) -> None:
+        handler = signal.getsignal(signal.SIGINT)
+        with _quiet():
+            try:
+                self.trainer.fit(self.module)
+            except SystemExit:
+                # Lightning turns an interrupt into an exit, which would close a notebook's kernel.
+                signal.signal(signal.SIGINT, handler)
+                raise KeyboardInterrupt from None
+
+
+def check_sections(config: Config, out: Path = Path()) -> dict[str, Fitting]:
+    return {stage: Fitting(stage, getattr(config, stage), config.source, out) for stage in MODULES}
+
+
+def _one_line(error: Exception) -> str:
+    return re.sub(r"\s+", " ", str(error))[:600]

@@ -1,0 +1,113 @@
+"""Decide which stages to run, refuse what would mix or lose results, and run them."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from evaluation.evidence import refuse_if_too_ragged
+from evaluation.report import summary
+from worldmodel.errors import InputError
+from worldmodel.logs.reading import Logs
+from worldmodel.pipeline import sources
+from worldmodel.pipeline.config import Config
+from worldmodel.pipeline.fitting import check_sections
+from worldmodel.pipeline.folder import STAGES, RunFolder
+from worldmodel.pipeline.stages import Stages
+from worldmodel.saved import read_json
+
+NEEDS = {
+    "controller": ("model", "fit-model"),
+    "finetune": ("controller", "fit-controller"),
+    "evaluate": ("controller", "fit-controller"),
+}
+FEWEST_GROUPS = 3
+
+
+def run_stages(
+    config: Config, out: Path, only: str | None = None, overwrite: bool = False, frame: Any = None
+) -> str:
+    """Run one stage, or all that are unfinished. Returns what to tell the user."""
+    folder = RunFolder(out)
+    if config.seed is None:
+        config = config.model_copy(update={"seed": folder.record().get("seed", 0)})
+    fittings = check_sections(config, out)
+    logs = sources.read(config, frame)
+    _refuse_unlearnable(config, logs)
+    resolved = config.model_dump(exclude_none=True, exclude={"provenance"})
+    resolved |= {stage: fitting.resolved for stage, fitting in fittings.items()}
+    data_hash = logs.digest()
+
+    with folder.locked():
+        todo = _to_run(folder, only, overwrite)
+        kept = [s for s in folder.finished() if STAGES.index(s) < STAGES.index(todo[0])]
+        if kept:
+            record = folder.record()
+            # Fine-tuning goes on training the controller, so it must be told of the same one.
+            relied_on = kept if only is None else ["controller"] * (only == "finetune")
+            _refuse_changes(folder, record, resolved, data_hash, relied_on)
+            resolved |= {stage: record[stage] for stage in kept}
+        stages = Stages(config, logs, fittings, out)
+        for stage in todo:
+            with torch.random.fork_rng([]), folder.writing(stage, resolved, data_hash) as scratch:
+                torch.manual_seed((config.seed or 0) * len(STAGES) + STAGES.index(stage))
+                getattr(stages, stage)(scratch)
+    if "evaluate" not in todo:
+        return f"Finished {out / todo[-1]}"
+    return f"{summary(read_json(out / 'results.json'))}\nReport: {out / 'report.html'}"
+
+
+def _to_run(folder: RunFolder, only: str | None, overwrite: bool) -> list[str]:
+    finished = folder.finished()
+    if only in NEEDS and NEEDS[only][0] not in finished:
+        raise InputError(f"{folder.path} has no {NEEDS[only][0]} yet. Run {NEEDS[only][1]} first.")
+    wanted = [only] if only else STAGES
+    if overwrite:
+        return wanted
+    todo = [stage for stage in wanted if stage not in finished] or wanted
+    if lost := [stage for stage in finished if STAGES.index(stage) >= STAGES.index(todo[0])]:
+        raise InputError(
+            f"{folder.path} already holds finished stages that this would replace: "
+            f"{', '.join(lost)}. Choose another --out, or add --overwrite."
+        )
+    return todo
+
+
+def _refuse_changes(
+    folder: RunFolder,
+    record: dict[str, Any],
+    resolved: dict[str, Any],
+    data_hash: str,
+    sections: list[str],
+) -> None:
+    """A new split or new rewards under old weights would leak test episodes, or mislead."""
+    changed = [key for key in ("seed", "discount", *sections) if record.get(key) != resolved[key]]
+    if not changed and record["provenance"].get("data_hash") != data_hash:
+        changed = ["data"]
+    if changed:
+        raise InputError(
+            f"{folder.path}: its finished stages were made with other `{changed[0]}` settings or "
+            f"values. Use {folder.path / 'config.yaml'} as the config, choose another --out, "
+            "or start again with run --overwrite."
+        )
+
+
+def _refuse_unlearnable(config: Config, logs: Logs) -> None:
+    episodes, source = logs.episodes, logs.table.source
+    if (groups := len(episodes.group.unique())) < FEWEST_GROUPS:
+        raise InputError(
+            f"{source}: {groups} groups cannot be split into train, validation and test. "
+            "Check data.episode and data.group."
+        )
+    train = logs.split("train")
+    if len(train.action[train.acted].unique()) < 2:
+        raise InputError(
+            f"{source}: the training split takes fewer than two different actions, so there is "
+            "no choice to learn. Check data.actions with `worldmodel check`."
+        )
+    if config.discount == 1 and config.data.horizon is None and not train.terminated.any():
+        raise InputError(
+            f"{source}: no training episode ends, so at discount 1 the value has no limit. "
+            "Set data.horizon, or a discount below 1."
+        )
+    refuse_if_too_ragged(logs.split("test").within(config.data.horizon))

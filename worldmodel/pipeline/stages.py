@@ -1,0 +1,126 @@
+"""The stages. Each reads the earlier ones from disk, so `run` equals the four commands."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from evaluation.behaviour import behaviour, calibrate
+from evaluation.evidence import Evidence
+from evaluation.fqe import fit_q
+from evaluation.judge import judge, without_interval
+from evaluation.report import render_report
+from evaluation.rollout import imagined_returns
+from worldmodel import processes, saved
+from worldmodel.beliefs import Beliefs
+from worldmodel.dynamics.diagnostics import forecast
+from worldmodel.dynamics.model import WorldModel
+from worldmodel.logs.reading import Logs
+from worldmodel.pipeline.config import Config
+from worldmodel.pipeline.fitting import Fitting
+from worldmodel.policy import Policy
+from worldmodel.processes.rollouts import returns
+
+log = logging.getLogger(__name__)
+SCORING_EPISODES = 40_000
+
+
+@dataclass
+class Stages:
+    """Each method writes its stage's outputs under `scratch`."""
+
+    config: Config
+    logs: Logs
+    fittings: dict[str, Fitting]
+    folder: Path
+
+    def beliefs(self, model: WorldModel, *splits: str) -> Beliefs:
+        return Beliefs.of(model, self.logs.split(*splits), self.config.discount)
+
+    def model(self, scratch: Path) -> None:
+        fitting, logs = self.fittings["model"], self.logs
+        fitting.module.prepare(logs.schema, logs.split("train"), logs.split("validation"))
+        fitting.fit()
+        (scratch / "model").mkdir()
+        saved.save_model(scratch / "model", fitting.module.model)
+
+    def controller(self, scratch: Path) -> None:
+        fitting, model = self.fittings["controller"], saved.load_model(self.folder / "model")
+        fitting.module.prepare(
+            model, self.beliefs(model, "train"), self.beliefs(model, "validation")
+        )
+        fitting.fit()
+        _save_controller(scratch / "controller", fitting.module)
+
+    def finetune(self, scratch: Path) -> None:
+        fitting, model = self.fittings["finetune"], saved.load_model(self.folder / "model")
+        # A fresh module, built from the user's config: no class is ever named by the run folder.
+        controller = Fitting(
+            "controller", self.config.controller, self.config.source, self.folder
+        ).module
+        self.fittings.pop("controller")
+        train = self.beliefs(model, "train")
+        controller.prepare(model, train, self.beliefs(model, "validation"))
+        saved.read_weights(self.folder / "controller" / "planner.safetensors", controller)
+        fitting.module.prepare(model, controller, train)
+        fitting.fit()
+        _save_controller(scratch / "finetune", controller)
+        saved.save_model(scratch / "finetune", model)
+        saved.write_json(scratch / "finetune" / "outcome.json", fitting.module.outcome)
+
+    @torch.no_grad()
+    def evaluate(self, scratch: Path) -> None:
+        config, run = self.config, saved.load_run(self.folder)
+        # Fine-tuning leaves the encoder alone, so this model's beliefs are the policy's too.
+        model, rule = saved.load_model(self.folder / "model"), run.policy.rule
+        log.info("Evaluating on the test split")
+        seen = self.beliefs(model, "train", "validation")
+        q = fit_q(seen, rule(seen.situation), "policy Q")
+        test = self.beliefs(model, "test")
+        policy_q = q(test.situation)
+        episodes = test.episodes
+        needs_logged_q = episodes.annotations is not None or test.goes_on[episodes.last_rows].any()
+        logged_q = fit_q(seen, seen.practice, "logged Q") if needs_logged_q else q
+        evidence = Evidence(
+            test,
+            policy=rule(test.situation),
+            behaviour=behaviour(test, calibrate(self.beliefs(model, "validation"))),
+            q=policy_q,
+            logged_q=logged_q(test.situation),
+            annotations_follow_logged=config.data.annotations_follow != "target",
+        )
+        results = judge(evidence, config.evaluate.resamples, config.seed or 0)
+        results["estimates"]["model"] = without_interval(imagined_returns(model, rule, test))
+        forecasts = forecast(model, self.logs.split("train"), test)
+        results["prediction"] = forecasts.overall() if forecasts else NO_PREDICTION
+        results |= {"discount": config.discount, "horizon": config.data.horizon, "stage": run.stage}
+        if run.stage == "finetune":
+            outcome = saved.read_json(self.folder / "finetune" / "outcome.json")
+            results["finetune"] = {key: outcome[key] for key in outcome if key != "format"}
+        results |= self._truth(run.policy)
+        page = render_report(results, model.schema, evidence, forecasts)
+        (scratch / "report.html").write_text(page, encoding="utf-8")
+        saved.write_json(scratch / "results.json", results)
+
+    def _truth(self, policy: Policy) -> dict[str, float]:
+        """Only scoring: it runs after every weight and the verdict are fixed."""
+        config = self.config
+        if config.process is None:
+            return {}
+        env = processes.make(config.process.name, SCORING_EPISODES)
+        earned = returns(env, policy, config.discount, seed=2**31 + (config.seed or 0))
+        return {"true_value": earned.mean(), "true_value_error": earned.std() / len(earned) ** 0.5}
+
+
+NO_PREDICTION = {
+    **dict.fromkeys(("model", "persistence", "linear")),
+    "reason": "No measured observation follows a decision in the test split.",
+}
+
+
+def _save_controller(folder: Path, controller: Any) -> None:
+    folder.mkdir()
+    saved.write_weights(folder / "rule.safetensors", controller.rule)
+    saved.write_weights(folder / "planner.safetensors", controller)

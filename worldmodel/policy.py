@@ -1,0 +1,113 @@
+"""The deployable policy: raw columns in, raw actions out."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import polars as pl
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from worldmodel.dynamics.encoder import State
+from worldmodel.dynamics.model import WorldModel
+from worldmodel.errors import InputError
+from worldmodel.logs import cells
+from worldmodel.logs.episodes import UNKNOWN
+from worldmodel.networks import sample, take
+from worldmodel.rule import Rule
+from worldmodel.simulator import Simulator
+
+
+@dataclass(frozen=True)
+class PolicyState:
+    """What the policy remembers of n episodes. `act` returns a new one and changes none."""
+
+    history: State
+    advised: Tensor
+    """[n] The latest advice, as joint indices."""
+    probabilities: Tensor
+    """[n, A] The distribution that it was drawn from."""
+    random_state: Tensor
+
+    def keep(self, episodes: ArrayLike) -> "PolicyState":
+        """The state of only these episodes, given as a mask or as positions."""
+        index = torch.from_numpy(np.arange(len(self.advised))[np.asarray(episodes)])
+        history = take(self.history, index)
+        return PolicyState(
+            history, self.advised[index], self.probabilities[index], self.random_state
+        )
+
+
+class Policy:
+    """Draws each action from the distribution that `evaluate` judged."""
+
+    def __init__(self, model: WorldModel, rule: Rule) -> None:
+        self.model, self.rule, self.schema = model.eval(), rule, model.schema
+        self._simulator = Simulator(model)
+
+    def start(self, n: int = 1, seed: int = 0) -> PolicyState:
+        """The state of n episodes before their first observation."""
+        return PolicyState(
+            self._simulator.initial(n),
+            torch.full((n,), UNKNOWN),
+            torch.zeros(n, self.schema.n_actions),
+            torch.Generator().manual_seed(seed).get_state(),
+        )
+
+    @torch.no_grad()
+    def act(
+        self,
+        observation: Mapping[str, Any],
+        state: PolicyState,
+        taken: Mapping[str, Any] | None = None,
+    ) -> tuple[dict[str, NDArray], PolicyState]:
+        """The next action of each episode, and the state to pass to the next call.
+
+        Args:
+            observation: n raw values for each observation, context and exogenous column.
+                None or NaN is a value that was not measured.
+            state: From `start`, or from the call before.
+            taken: n raw values for each action column, if what was done since the last call
+                was not the advice. On the first call, the action that was already running.
+        """
+        n = len(state.advised)
+        features = self.schema.features
+        obs = self.schema.encode(
+            {f.name: _column(observation, f.name, n, bool(f.categories)) for f in features}
+        )
+        previous = state.advised if taken is None else self._encode_taken(taken, n)
+        history = self._simulator.observe(state.history, previous, obs)
+
+        situation = self.model.situation(history)
+        # No gain was planned or evaluated past the horizon, so practice takes over there.
+        planned = history.step < (self.schema.horizon or torch.inf)
+        probabilities = torch.where(planned[:, None], self.rule(situation), situation.practice)
+        generator = torch.Generator().set_state(state.random_state)
+        action = sample(probabilities, generator)
+        after = PolicyState(history, action, probabilities, generator.get_state())
+        return self.schema.decode_actions(action), after
+
+    def _encode_taken(self, taken: Mapping[str, Any], n: int) -> Tensor:
+        columns = {c.name: _column(taken, c.name, n, c.is_text) for c in self.schema.actions}
+        for column in self.schema.actions:
+            given = columns[column.name]
+            if len(strange := given.filter(np.isnan(column.encode(given))).drop_nulls()):
+                known = ", ".join(column.labels[:20])
+                raise InputError(f"{column.name!r}: {strange[0]!r} is not an action. Use {known}.")
+        return self.schema.encode_actions(columns)
+
+
+def _column(columns: Mapping[str, Any], name: str, n: int, is_text: bool) -> pl.Series:
+    if name not in columns:
+        raise InputError(f"The column {name!r} is missing. Give None where it was not measured.")
+    raw = cells.to_series(name, columns[name])
+    if len(raw) != n or raw.dtype.is_nested():
+        raise InputError(f"{name!r} needs one value for each of the state's {n} episodes.")
+    if is_text:
+        return cells.text(raw)
+    values, bad = cells.numbers(raw)
+    if bad.any():
+        raise InputError(f"{name!r}: {raw.filter(bad)[0]!r} is not a finite number.")
+    return values

@@ -1,0 +1,84 @@
+"""A finite decision process: sampled in batches, and solved exactly by dynamic programming."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def draw(probabilities: NDArray, rng: np.random.Generator) -> NDArray:
+    """One index from each row of [B, A]."""
+    cumulative = probabilities.cumsum(axis=1)
+    return (cumulative <= rng.random((len(cumulative), 1)) * cumulative[:, -1:]).sum(axis=1)
+
+
+@dataclass(frozen=True)
+class Transitions:
+    """The non-zero entries of P(next state | state, action), sorted by state and action."""
+
+    pair: NDArray
+    """state * A + action"""
+    next_state: NDArray
+    probability: NDArray
+
+    @classmethod
+    def from_dense(cls, matrix: NDArray) -> "Transitions":
+        """From [S, A, S]."""
+        rows = matrix.reshape(-1, matrix.shape[-1])
+        pair, next_state = rows.nonzero()
+        return cls(pair, next_state, rows[pair, next_state] / rows.sum(axis=1)[pair])
+
+    @cached_property
+    def _cumulative(self) -> NDArray:
+        return self.probability.cumsum()
+
+    def sample(self, pair: NDArray, rng: np.random.Generator) -> NDArray:
+        # Each pair's probabilities sum to one, so pair p owns [p, p + 1) of the running total.
+        # The margin keeps rounding in that total from reaching a neighbour.
+        point = pair + rng.uniform(1e-7, 1 - 1e-7, len(pair))
+        return self.next_state[np.searchsorted(self._cumulative, point)]
+
+    def expect(self, value: NDArray) -> NDArray:
+        """[S] to [S, A]: the mean of `value` over next states."""
+        totals = np.bincount(self.pair, self.probability * value[self.next_state])
+        return totals.reshape(len(value), -1)
+
+
+@dataclass(frozen=True)
+class TabularProcess:
+    """S states and A actions. The reward and the ending depend on the state that is reached."""
+
+    transitions: Transitions
+    start: NDArray
+    """[S] Probabilities."""
+    reward: NDArray
+    """[S]"""
+    terminal: NDArray
+    """[S]"""
+    observations: dict[str, NDArray]
+    """The value [S] of each visible column."""
+    actions: dict[str, int]
+    """The number of choices in each action column. The first varies slowest."""
+    max_steps: int
+
+    @property
+    def n_actions(self) -> int:
+        return int(np.prod(list(self.actions.values())))
+
+    def backup(self, next_value: NDArray, discount: float) -> NDArray:
+        """Q [S, A], given the value [S] of the following step."""
+        return self.transitions.expect(self.reward + discount * next_value * ~self.terminal)
+
+    def value(self, policy: NDArray | None, discount: float = 1.0) -> float:
+        """The exact value of a policy [S, A], or for None the optimum that sees state and time."""
+        value = np.zeros(len(self.start))
+        for _ in range(self.max_steps):
+            q = self.backup(value, discount)
+            value = q.max(axis=1) if policy is None else (policy * q).sum(axis=1)
+        return float(self.start @ value)
+
+
+def with_random_draws(policy: NDArray, share: float) -> NDArray:
+    """The policy [S, A], replaced by a uniform draw this share of the time."""
+    return (1 - share) * policy + share / policy.shape[1]

@@ -1,0 +1,13 @@
+"""Progress bars on standard error."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from tqdm.auto import tqdm
+
+
+def track(items: Iterable[Any] | None, description: str, **options: Any) -> tqdm:
+    """A bar over the items. Redirected to a file, it writes only every ten seconds."""
+    interval = 0.2 if sys.stderr.isatty() else 10
+    return tqdm(items, f"{description:<10}", mininterval=interval, **options)

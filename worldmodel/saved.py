@@ -1,0 +1,110 @@
+"""Models on disk, as tensors and plain values. Loading runs no code from the folder."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
+from torch import nn
+
+from worldmodel.dynamics.model import Sizes, WorldModel
+from worldmodel.errors import InputError
+from worldmodel.logs.schema import Schema
+from worldmodel.networks import ActionValues
+from worldmodel.policy import Policy
+from worldmodel.rule import Rule
+
+FORMAT = 1
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
+        raise InputError(
+            f"{path}: missing or damaged. Restore it, or run its stage again with --overwrite."
+        ) from error
+
+
+def write_json(path: Path, values: dict[str, Any]) -> None:
+    text = json.dumps({"format": FORMAT} | values, indent=2, allow_nan=False)
+    path.write_text(text + "\n", encoding="utf-8")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with _reading(path):
+        values = json.loads(path.read_text(encoding="utf-8"))
+        if values["format"] != FORMAT:
+            raise InputError(f"{path}: format {values['format']} needs a newer worldmodel.")
+    return values
+
+
+def write_weights(path: Path, module: nn.Module) -> None:
+    path.write_bytes(
+        save({name: t.clone().contiguous() for name, t in module.state_dict().items()})
+    )
+
+
+def read_weights(path: Path, module: nn.Module) -> None:
+    with _reading(path):
+        module.load_state_dict(load_file(path))
+
+
+def save_model(folder: Path, model: WorldModel) -> None:
+    described = {"schema": model.schema.model_dump(), "sizes": model.sizes.model_dump()}
+    write_json(folder / "model.json", described)
+    write_weights(folder / "model.safetensors", model)
+
+
+def load_model(folder: Path) -> WorldModel:
+    """The model in a stage's folder, frozen."""
+    with _reading(folder / "model.json"):
+        described = read_json(folder / "model.json")
+        model = WorldModel(Schema(**described["schema"]), Sizes(**described["sizes"]))
+    read_weights(folder / "model.safetensors", model)
+    return model.eval().requires_grad_(False)
+
+
+def load_rule(folder: Path, model: WorldModel) -> Rule:
+    with _reading(folder / "rule.safetensors"):
+        weights = load_file(folder / "rule.safetensors")
+        n_cells, width = len(weights["values.table"]), weights["values.value.weight"].shape[1]
+        rule = Rule(ActionValues(model.encoder.belief_size, n_cells, model.schema.n_actions, width))
+        rule.load_state_dict(weights)
+    return rule.requires_grad_(False)
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run folder, as its last finished stage left it."""
+
+    path: Path
+    stage: str
+    """`model`, `controller` or `finetune`."""
+    model: WorldModel
+    rule: Rule | None
+    results: dict[str, Any] | None
+    """The contents of `results.json`, once the run is evaluated."""
+
+    @property
+    def policy(self) -> Policy:
+        if self.rule is None:
+            raise InputError(f"{self.path}: no controller is trained yet. Run fit-controller.")
+        return Policy(self.model, self.rule)
+
+
+def load_run(path: Path) -> Run:
+    finished = [stage for stage in ("model", "controller", "finetune") if (path / stage).is_dir()]
+    if not finished:
+        raise InputError(f"{path}: not a run folder with a finished stage. Run fit-model first.")
+    stage, results = finished[-1], path / "results.json"
+    model = load_model(path / ("finetune" if stage == "finetune" else "model"))
+    rule = None if stage == "model" else load_rule(path / stage, model)
+    return Run(path, stage, model, rule, read_json(results) if results.exists() else None)

@@ -1,0 +1,64 @@
+"""Batched, differentiable rollouts in the learned model. The caller decides if gradients flow."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from worldmodel.dynamics.encoder import State
+from worldmodel.dynamics.layout import Row
+from worldmodel.dynamics.model import WorldModel
+
+
+class Imagined(NamedTuple):
+    """One imagined step. The reward and the ending are expectations, which have no noise."""
+
+    state: State
+    """After a sampled next observation, given that the episode goes on."""
+    reward: Tensor
+    """[B]"""
+    end: Tensor
+    """[B] The probability that the episode ends here."""
+    shares: Tensor
+    """[B, K] The probability of each prototype of the next observation."""
+    drawn: Tensor
+    """[B] The prototype that was sampled."""
+
+
+class Simulator:
+    def __init__(self, model: WorldModel) -> None:
+        self.model = model
+
+    def initial(self, n: int) -> State:
+        """n empty histories."""
+        return self.model.encoder.initial(n)
+
+    def observe(self, state: State, action: Tensor, obs: Tensor) -> State:
+        """Extend each history by an action [B] and the encoded real row [B, F] that followed."""
+        encoder = self.model.encoder
+        return encoder.observe(state, action, encoder.layout.expand(obs))
+
+    def imagine(
+        self,
+        state: State,
+        action: Tensor,
+        replay: Tensor | None = None,
+        generator: torch.Generator | None = None,
+    ) -> Imagined:
+        """Extend each history by an action, as indices [B] or one-hot [B, A], and a sampled row.
+
+        Context and exogenous columns are never predicted. They come from the encoded logged
+        rows `replay` [B, F], or else keep their latest values.
+        """
+        encoder, dynamics = self.model.encoder, self.model.dynamics
+        hidden, logits, reward_logits = dynamics(state, action)
+        end, reward = dynamics.reward.expected(reward_logits)
+        shares = logits.softmax(-1)
+        row, drawn = dynamics.observation.draw(hidden, shares, dynamics.own(state.known), generator)
+        if (n_columns := encoder.layout.n_columns) > row.measured.shape[1]:
+            held = Row(state.known, torch.ones(len(end), n_columns))
+            given = held if replay is None else encoder.layout.expand(replay)
+            row = Row(
+                *(torch.cat([a, b[:, a.shape[1] :]], -1) for a, b in zip(row, given, strict=True))
+            )
+        return Imagined(encoder.observe(state, action, row), reward, end, shares, drawn)

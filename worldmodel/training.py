@@ -1,0 +1,91 @@
+"""What every trained stage shares: the optimiser, logging, and the guard on the loss."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from lightning import LightningModule
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch import Tensor, nn
+
+from worldmodel.errors import TrainingError
+
+Metrics = dict[str, Tensor]
+
+
+def warm_then_cool(progress: float) -> float:
+    """The learning rate's factor: up over the first 3% of training, then down a cosine to zero."""
+    return min(1.0, 0.05 + progress / 0.03) * (1 + math.cos(math.pi * min(1.0, progress))) / 2
+
+
+def adamw(
+    parameters: Iterable[nn.Parameter], learning_rate: float, weight_decay: float
+) -> torch.optim.AdamW:
+    """AdamW that leaves biases undecayed, since they hold the base rates."""
+    trained = [p for p in parameters if p.requires_grad]
+    groups = [
+        {"params": [p for p in trained if p.ndim > 1], "weight_decay": weight_decay},
+        {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, lr=learning_rate, betas=(0.9, 0.99), fused=True)
+
+
+def require_finite(values: Iterable[Tensor], what: str) -> None:
+    if not all(value.isfinite().all() for value in values):
+        raise TrainingError(
+            f"{what} is not finite, so the stage stopped and saved nothing. "
+            "Lower the stage's learning_rate, or look for extreme values in the reward."
+        )
+
+
+class Stage(LightningModule):
+    """A stage draws its own batches from tensors. An epoch is `updates_per_epoch` updates."""
+
+    EPOCHS = 1
+    """The default of `trainer.max_epochs`."""
+
+    def __init__(self, learning_rate: float, weight_decay: float) -> None:
+        super().__init__()
+        self.learning_rate, self.weight_decay = learning_rate, weight_decay
+        self.updates_per_epoch = 1
+
+    def loss(self) -> tuple[Tensor, Metrics]:
+        """The loss of a fresh batch, and figures to log."""
+        raise NotImplementedError
+
+    def validate(self) -> Metrics:
+        """Figures from the validation split."""
+        raise NotImplementedError
+
+    @property
+    def progress(self) -> float:
+        """From 0 to 1 over the fit."""
+        return self.global_step / max(1, self.trainer.estimated_stepping_batches)
+
+    def train_dataloader(self) -> range:
+        return range(self.updates_per_epoch)
+
+    def val_dataloader(self) -> range:
+        return range(1)
+
+    def training_step(self, batch: int) -> Tensor:
+        loss, metrics = self.loss()
+        require_finite([loss], f"The loss at update {self.global_step + 1}")
+        # Logging costs more than a small update does, so it is skipped unless it will be written.
+        if self.trainer._logger_connector.should_update_logs:
+            self.log("train/loss", loss, prog_bar=True)
+            self.log_dict({f"train/{name}": value for name, value in metrics.items()})
+        return loss
+
+    def validation_step(self, batch: int) -> None:
+        metrics = {f"validation/{name}": value for name, value in self.validate().items()}
+        self.log_dict(metrics, batch_size=1)
+
+    def on_train_end(self) -> None:
+        require_finite(self.parameters(), "A trained weight")
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        optimizer = adamw(self.parameters(), self.learning_rate, self.weight_decay)
+        total = max(1, self.trainer.estimated_stepping_batches)
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda i: warm_then_cool(i / total))
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
