@@ -13,7 +13,7 @@ from worldmodel.dynamics.model import WorldModel
 from worldmodel.networks import ActionValues, Situation
 from worldmodel.rule import Rule
 from worldmodel.simulator import Simulator
-from worldmodel.training import Metrics, Stage
+from worldmodel.training import Metrics, Stage, follow
 
 EXPLORATION = 0.4
 """The share of imagined actions that are not the controller's own."""
@@ -63,8 +63,8 @@ class Controller(Stage):
             scale=train.scale,
         )
         self.target = copy.deepcopy(self.critic).requires_grad_(False)
-        # A gain is worth pursuing once it is about as large as the error of the logs' own mean.
-        temperature = self.caution * train.scale / math.sqrt(len(episodes))
+        # A gain is worth pursuing once it is comparable to the standard error of the logs' own mean.
+        temperature = self.caution * train.scale / 4 / math.sqrt(len(episodes))
         rare = min(episodes.n_rows**-0.5, 0.25 / n_actions)
         self.rule = Rule(self.actor(), temperature, rare)
         self.imagination = Imagination(
@@ -86,15 +86,13 @@ class Controller(Stage):
         self.imagination.note_values(batch.next.cell, value)
         return value
 
-    @torch.no_grad()
     def track_critic(self) -> None:
-        for slow, fast in zip(self.target.parameters(), self.critic.parameters(), strict=True):
-            slow.lerp_(fast, TARGET_RATE)
+        follow(self.target, self.critic, TARGET_RATE)
 
     @torch.no_grad()
     def read(self, logs: Beliefs) -> tuple[Tensor, Tensor]:
         """The critic's Q and the rule's probabilities, [N + E, A] each."""
-        return self.critic(logs.situation), self.rule(logs.situation)
+        return logs.apply(self.critic), logs.apply(self.rule)
 
     def validate(self) -> Metrics:
         logs = self.validation

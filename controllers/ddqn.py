@@ -50,7 +50,7 @@ class DoubleDQN(Controller):
         population: PositiveInt = 512,
         batch_size: PositiveInt = 1024,
         rollout_length: PositiveFloat = 10.0,
-        caution: PositiveFloat = 0.5,
+        caution: PositiveFloat = 1.0,
         learning_rate: PositiveFloat = 3e-3,
     ) -> None:
         super().__init__(width, population, rollout_length, caution, learning_rate)

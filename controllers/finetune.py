@@ -17,7 +17,7 @@ from worldmodel.networks import pick, sample, take
 from worldmodel.training import Metrics, Stage, warm_then_cool
 
 ONE_SIDED_5_PERCENT = 1.645
-SOFTEN = 5.0
+SOFTEN = 10.0
 """The objective's policy is this much softer than the deployed one, whose gradient vanishes."""
 PSEUDO_COUNTS = [1e4, 1600, 400, 200, 100, 50, 25]
 TILT_RATE = 0.006
@@ -95,7 +95,7 @@ class FineTune(Stage):
         return planning + loss, {name: metric.detach() for name, metric in metrics.items()}
 
     def objectives(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """On these logged rows: the policy's estimated value, and the model's likelihood loss."""
+        """On these logged rows: the policy's value beyond the critic's, and the likelihood loss."""
         logs, rule, critic = self.logs, self.controller.rule, self.controller.critic
         state, now = take(logs.state, rows), take(logs.situation, rows)
         real = take(self.followed, rows)
@@ -116,15 +116,14 @@ class FineTune(Stage):
         planned = q.scatter_add(1, logged, (backup - backup.detach())[:, None]).scatter_add(
             1, other[:, None], (weight * (other_backup - other_backup.detach()))[:, None]
         )
-        log_policy = rule.tilt(planned, now.practice, SOFTEN)
-        policy = log_policy.exp()
-        value = one_step_dr(
-            policy, q, real.action, logs.propensity[rows].clamp(min=1 / LARGEST_RATIO), realised
-        )
-        departure = (policy * (log_policy - now.practice.clamp(min=1e-12).log())).sum(-1)
-        regularised = (value - SOFTEN * rule.temperature * departure) * (real.action >= 0)
+        policy = rule.tilt(planned, now.practice, SOFTEN).exp()
+        propensity = logs.propensity[rows].clamp(min=1 / LARGEST_RATIO)
+        value = one_step_dr(policy, q, real.action, propensity, realised)
+        # The rule already weighs the critic's opinion against the cost of departing from
+        # practice. Only what the logs add to that opinion should move the model.
+        added = (value - (policy * q).sum(-1)) * (real.action >= 0)
         losses = self.dynamics.losses(state, predicted, real)
-        return regularised.mean(), torch.stack(list(losses.values())).sum(0).mean()
+        return added.mean(), torch.stack(list(losses.values())).sum(0).mean()
 
     def backup(self, predicted: Prediction, step: Tensor) -> Tensor:
         """[B] The expected reward plus the expected worth of the next cell."""

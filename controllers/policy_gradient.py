@@ -12,7 +12,7 @@ from worldmodel.networks import ActionValues, join, pick, sample
 from worldmodel.training import Metrics
 
 TRACE = 0.7
-FIRST_SOFTENING = 20.0
+FIRST_SOFTENING = 40.0
 
 
 class PolicyGradient(Controller):
@@ -36,7 +36,7 @@ class PolicyGradient(Controller):
         population: PositiveInt = 320,
         unroll: PositiveInt = 2,
         rollout_length: PositiveFloat = 10.0,
-        caution: PositiveFloat = 0.5,
+        caution: PositiveFloat = 1.0,
         learning_rate: PositiveFloat = 3e-3,
     ) -> None:
         super().__init__(width, population, rollout_length, caution, learning_rate)

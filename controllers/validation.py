@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from evaluation.estimators import one_step_dr
 from worldmodel.beliefs import Beliefs
 
 LARGEST_RATIO = 50.0
@@ -24,29 +25,27 @@ def mean_and_error(values: Tensor, logs: Beliefs) -> tuple[Tensor, Tensor]:
 
 def gain_by_step(logs: Beliefs, q: Tensor, policy: Tensor, baseline: Tensor) -> Tensor:
     """[N] The doubly robust gain from following `policy`, not `baseline`, at that one step."""
-    episodes, change = logs.episodes, policy - baseline
-    error = logs.targets(q, policy, trace=0.0) - logs.logged(q)
-    ratio = logs.logged(change) / logs.propensity.clamp(min=1 / LARGEST_RATIO)
-    gain = (change * q).sum(-1)[: episodes.n_rows] + ratio * error
+    episodes, n = logs.episodes, logs.episodes.n_rows
+    propensity = logs.propensity.clamp(min=1 / LARGEST_RATIO)
+    logged = q[:n], episodes.action, propensity, logs.targets(q, policy, trace=0.0)
+    gain = one_step_dr(policy[:n], *logged) - one_step_dr(baseline[:n], *logged)
     return logs.discount**episodes.step * gain
 
 
 def borne_out(logs: Beliefs, q: Tensor, policy: Tensor) -> Tensor:
     """From 0 to 1: how surely the critic's advantages show in what really followed.
 
-    Realised advantage is regressed on predicted advantage over the logged actions. Effects that
-    the model only imagined have no slope. Trust rises as the slope goes from 1.3 to 2.3 standard
-    errors above zero.
+    A score test: do logged actions with a high predicted advantage have a high realised one?
+    Effects that the model only imagined do not. Trust rises as the score goes from 1.5 to 2.5
+    standard errors.
     """
-    episodes = logs.episodes
-    usual = (logs.practice * q).sum(-1)[: episodes.n_rows]
-    predicted = (logs.logged(q) - usual) * episodes.acted
-    realised = logs.targets(q, policy, trace=0.0) - usual
-    energy = predicted.square().sum()
-    slope = (predicted * realised).sum() / energy
-    residual = by_group(predicted * (realised - slope * predicted), logs)
-    # Few groups understate their own scatter, and a single one shows none.
-    error = (
-        residual.norm() / energy * len(residual) / torch.tensor(len(residual) - 3.0).clamp(min=0)
-    )
-    return (slope / error - 1.3).nan_to_num(0).clamp(0, 1)
+    episodes, practice = logs.episodes, logs.practice
+    usual = (practice * q).sum(-1)
+    predicted = q - usual[:, None]
+    # Squashed, because the largest predictions are the least sure and would drown out the rest.
+    squashed = (predicted / logs.logged(predicted).square().mean().sqrt()).tanh()
+    score = logs.logged(squashed - (practice * squashed).sum(-1, keepdim=True))
+    realised = logs.targets(q, policy, trace=0.0) - usual[: episodes.n_rows]
+    # The scatter is taken about zero, so a handful of groups can never look significant.
+    totals = by_group(score * realised * episodes.acted, logs)
+    return (totals.sum() / totals.norm() - 1.5).nan_to_num(0).clamp(0, 1)

@@ -28,7 +28,7 @@ def fit_q(logs: Beliefs, policy: Tensor, description: str) -> ActionValues:
     )
     for done in track(range(ROUNDS), description):
         with torch.no_grad():
-            target = logs.targets(q(logs.situation), policy, trace=1 - 0.7 * done / (ROUNDS - 1))
+            target = logs.targets(logs.apply(q), policy, trace=1 - 0.7 * done / (ROUNDS - 1))
         with torch.enable_grad():
             for batch in rows[torch.randint(len(rows), (updates, BATCH_ROWS))]:
                 guess = pick(q(take(logs.situation, batch)), episodes.action[batch])

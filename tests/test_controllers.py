@@ -27,8 +27,8 @@ def test_the_rule_departs_from_practice_only_for_a_supported_gain():
         return rule.tilt(torch.tensor([q]), PRACTICE).exp()[0]
 
     torch.testing.assert_close(policy(5.0, 5.0, 5.0), PRACTICE[0])
-    odds = policy(0.0, 0.01, 0.0)
-    assert odds[1] / odds[0] == pytest.approx(torch.e * 0.2999 / 0.7, rel=1e-3)
+    odds, toll = policy(0.0, 0.03, 0.0), 0.5 * (1 / 0.2999 - 1)
+    assert odds[1] / odds[0] == pytest.approx(torch.e ** (3 - toll) * 0.2999 / 0.7, rel=1e-3)
     assert policy(0.0, 0.0, 1.0)[2] < 0.001
     rule.trust.zero_()
     torch.testing.assert_close(policy(0.0, 9.0, 0.0), PRACTICE[0])
@@ -80,11 +80,9 @@ def test_the_decision_gradient_is_that_of_a_full_backup_on_average():
         return torch.stack([stage.backup(p, state.step) for p in every], dim=1)
 
     def value(shift):
-        log_policy = rule.tilt(q[rows] + shift, now.practice, SOFTEN)
+        tilted = rule.tilt(q[rows] + shift, now.practice, SOFTEN).exp()
         logged = beliefs.episodes.action[rows], beliefs.propensity[rows].clamp(min=0.02)
-        departure = (log_policy.exp() * (log_policy - now.practice.log())).sum(-1)
-        estimate = one_step_dr(log_policy.exp(), q[rows], *logged, realised)
-        return (estimate - SOFTEN * rule.temperature * departure).mean()
+        return (one_step_dr(tilted, q[rows], *logged, realised) - (tilted * q[rows]).sum(-1)).mean()
 
     stage.objectives(rows.repeat(4000))[0].backward()
     for weight in (dynamics.tilt, dynamics.action.weight, dynamics.reward.terms.weight):
@@ -95,7 +93,7 @@ def test_the_decision_gradient_is_that_of_a_full_backup_on_average():
                 weight.copy_(original + step * direction)
                 ends.append(value(backups() - start))
             weight.copy_(original)
-        assert weight.grad.norm() == pytest.approx((ends[0] - ends[1]) / 0.02, rel=0.05)
+        assert weight.grad.norm() == pytest.approx(float(ends[0] - ends[1]) / 0.02, rel=0.05)
 
 
 def test_the_value_gradient_alone_repairs_a_model_that_is_blind_to_actions(clinic_run, tmp_path):

@@ -112,7 +112,7 @@ AMBIGUOUS_NUMBER = HEADER + 'p,1,"1,250",u,0,1,false\np,2,2,u,1,1,false\n'
         ("", "empty"),
         (HEADER, "empty"),
         (b"\x00\x01\x02\xff" * 50, "not a text table"),
-        ("Title\n\n" + CLEAN.replace("\np2", "\n\np2").replace("-3", "low"), "'x', row 9: 'low'"),
+        ("Title\n\n" + CLEAN.replace("\np2", "\n\np2").replace(",-3", ",low"), "'x', row 9: 'low'"),
         (CLEAN.replace("1.5", "1,5"), "row 2: more cells"),
         (CLEAN.replace("done\n", "done,x\n"), "2 columns are named 'x'"),
         (CLEAN.replace("03-13", "13-13"), "column 't', row 5"),

@@ -147,7 +147,7 @@ def test_bins_are_zero_then_quantiles_and_act_as_their_medians():
     doses = pl.Series("dose", [0.0] * 20 + list(range(1, 10)))
     column = ActionColumn.by_quantile(doses, 3)
     assert (column.edges, column.values) == ([0, 5], [0, 3, 7.5])
-    assert column.encode(pl.Series([0, 1e-9, 5, 5.1, 1e6])).tolist() == [0, 1, 1, 2, 2]
+    assert column.encode(pl.Series([0.0, 1e-9, 5, 5.1, 1e6])).tolist() == [0, 1, 1, 2, 2]
 
 
 @given(st.lists(st.sampled_from([0.0, 0.5, 1.0, 2.0, 7.0]), min_size=1), st.integers(2, 8))

@@ -1,5 +1,6 @@
 """Logs as the frozen encoder sees them. Computed once a split, and read by every later head."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from worldmodel.dynamics.encoder import State
 from worldmodel.dynamics.model import WorldModel
-from worldmodel.logs.batches import in_order
+from worldmodel.logs.batches import CHUNK_ROWS, in_order
 from worldmodel.logs.episodes import Episodes
 from worldmodel.networks import Situation, join, pick, put, take
 from worldmodel.simulator import Simulator
@@ -41,8 +42,16 @@ class Beliefs:
         parts = [_encode(model, chunk) for chunk in in_order(episodes)]
         rows, finals, rewards = zip(*parts, strict=True)
         state = join(*rows, *finals)
+        practice = torch.cat([model.situation(part).practice for part in (*rows, *finals)])
         goes_on = ~episodes.ends & (episodes.step + 1 < (horizon or torch.inf))
-        return cls(episodes, state, model.situation(state), torch.cat(rewards), goes_on, discount)
+        return cls(
+            episodes,
+            state,
+            Situation(state.belief, state.cell, practice),
+            torch.cat(rewards),
+            goes_on,
+            discount,
+        )
 
     @property
     def practice(self) -> Tensor:
@@ -71,6 +80,11 @@ class Beliefs:
         """The standard deviation of the return: the natural unit of value."""
         spread = self.returns[self.episodes.first_rows].std(correction=0)
         return float(max(spread, self.reward.std(correction=0))) or 1.0
+
+    def apply(self, head: Callable[[Situation], Tensor]) -> Tensor:
+        """A head's output at every point, in chunks that bound its memory."""
+        chunks = zip(*(part.split(CHUNK_ROWS) for part in self.situation), strict=True)
+        return torch.cat([head(Situation(*chunk)) for chunk in chunks])
 
     def logged(self, values: Tensor) -> Tensor:
         """[N + E, A] to [N]: the entry of each row's logged action."""

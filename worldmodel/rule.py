@@ -5,12 +5,18 @@ from torch import Tensor, nn
 
 from worldmodel.networks import ActionValues, Situation
 
+TOLL = 0.5
+"""Temperatures of gain that are written off for each unit of variance that an action would add."""
+TOLL_SHARE = 0.8
+"""The most of a gain that the toll may take. The rest keeps a gradient alive."""
+
 
 class Rule(nn.Module):
     """pi(a) is proportional to practice(a) * exp(trust * advantage(a) / temperature).
 
-    This maximises value less `temperature` times the divergence from practice. Where no action
-    has an advantage, or `trust` is zero, it is logged practice exactly.
+    Where no action has an advantage, or `trust` is zero, it is logged practice exactly. A gain
+    counts for less the more rarely practice takes the action: it is less sure, and a policy that
+    pursues it cannot be verified.
     """
 
     temperature: Tensor
@@ -36,7 +42,9 @@ class Rule(nn.Module):
         practice = practice.clamp(min=1e-12)
         advantage = q - (practice * q).sum(-1, keepdim=True)
         support = 1 / (1 + (self.rare / practice).square())
-        credited = torch.where(advantage > 0, advantage * support, advantage)
-        return (practice.log() + self.trust * credited / (soften * self.temperature)).log_softmax(
-            -1
-        )
+        # Committing to an action gives its importance ratio a variance of 1 / practice - 1.
+        toll = TOLL * self.temperature * (1 / practice - 1)
+        gain = advantage - torch.minimum(TOLL_SHARE * advantage, toll)
+        credited = torch.where(advantage > 0, gain * support, advantage)
+        scores = self.trust * credited / (soften * self.temperature)
+        return (practice.log() + scores).log_softmax(-1)

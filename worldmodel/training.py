@@ -30,6 +30,13 @@ def adamw(
     return torch.optim.AdamW(groups, lr=learning_rate, betas=(0.9, 0.99), fused=True)
 
 
+@torch.no_grad()
+def follow(slow: nn.Module, fast: nn.Module, rate: float) -> None:
+    """Move one network's weights this share of the way to another's."""
+    for behind, ahead in zip(slow.parameters(), fast.parameters(), strict=True):
+        behind.lerp_(ahead, rate)
+
+
 def require_finite(values: Iterable[Tensor], what: str) -> None:
     if not all(value.isfinite().all() for value in values):
         raise TrainingError(

@@ -5,6 +5,7 @@ import io
 from typing import Any
 
 import matplotlib
+import numpy as np
 import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
@@ -105,9 +106,9 @@ def choices(name: str, labels: list[str], logged: Tensor, policy: Tensor) -> str
     """How often each choice in one action column is made. Of many, those that differ most."""
     shown = (policy - logged).abs().argsort(descending=True)[:MOST_CHOICES].sort().values
     figure = Figure(figsize=(3.4, 1.3 + 0.32 * len(shown)), layout="constrained")
-    axes, y = figure.subplots(), torch.arange(len(shown))
-    axes.barh(y - 0.2, logged[shown], 0.4, color=LOGGED, label="Logged")
-    axes.barh(y + 0.2, policy[shown], 0.4, color=POLICY, label="Controller")
+    axes, y = figure.subplots(), np.arange(len(shown))
+    axes.barh(y - 0.2, logged[shown].numpy(), 0.4, color=LOGGED, label="Logged")
+    axes.barh(y + 0.2, policy[shown].numpy(), 0.4, color=POLICY, label="Controller")
     axes.set(title=_short(name), yticks=y, yticklabels=[_short(labels[i]) for i in shown])
     axes.invert_yaxis()
     axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))

@@ -11,11 +11,15 @@ from worldmodel.dynamics.model import Sizes, WorldModel
 from worldmodel.logs.batches import in_order, shuffled
 from worldmodel.logs.episodes import Episodes
 from worldmodel.logs.schema import Schema
-from worldmodel.training import Metrics, Stage, require_finite
+from worldmodel.training import Metrics, Stage, follow, require_finite
+
+AVERAGING_RATE = 0.03
+PATIENCE = 5
+"""Training stops after this many validations in a row without a new best."""
 
 
 class FitModel(Stage):
-    """Fit the world model, and keep the epoch with the best validation likelihood.
+    """Fit the world model, and keep the running average of weights that validates best.
 
     Args:
         width: Size of the belief. Hidden layers are up to twice as wide.
@@ -27,7 +31,7 @@ class FitModel(Stage):
         outcome_weight: Weight of the reward and the ending against the next observation.
     """
 
-    EPOCHS = 8
+    EPOCHS = 12
 
     def __init__(
         self,
@@ -43,20 +47,25 @@ class FitModel(Stage):
         self.sizes = Sizes(width=width, memory=memory, prototypes=prototypes)
         self.batch_rows = batch_rows
         self.weights = {"reward": outcome_weight, "ending": outcome_weight}
-        self.best_loss = math.inf
+        self.best_loss, self.since_best = math.inf, 0
         self.best_weights: dict[str, Tensor] = {}
 
     def prepare(self, schema: Schema, train: Episodes, validation: Episodes) -> None:
-        self.model = WorldModel.for_logs(schema, train, self.sizes)
+        self.learner = WorldModel.for_logs(schema, train, self.sizes)
+        # The average is free of the noise of single updates, so an early stop loses little.
+        self.model = copy.deepcopy(self.learner).eval().requires_grad_(False)
         self.validation = validation
-        rows = min(self.batch_rows, max(128, train.n_rows // 64))
+        rows = min(self.batch_rows, max(256, train.n_rows // 64))
         self.batches = shuffled(train, rows)
-        # A pass over the logs and a half, but no more than large logs need.
-        self.updates_per_epoch = min(200, math.ceil(1.5 * train.n_rows / rows))
+        self.updates_per_epoch = min(125, 10 + math.ceil(5 * train.n_rows / rows))
 
     def loss(self) -> tuple[Tensor, Metrics]:
-        parts = {name: loss.mean() for name, loss in self.model.losses(next(self.batches)).items()}
+        losses = self.learner.losses(next(self.batches))
+        parts = {name: loss.mean() for name, loss in losses.items()}
         return self._total(parts), parts
+
+    def on_train_batch_end(self, *_: object) -> None:
+        follow(self.model, self.learner, max(AVERAGING_RATE, 3 / (self.global_step + 2)))
 
     @torch.no_grad()
     def validate(self) -> Metrics:
@@ -64,16 +73,17 @@ class FitModel(Stage):
         parts = {name: torch.cat([chunk[name] for chunk in chunks]).mean() for name in chunks[0]}
         loss = self._total(parts)
         require_finite([loss], "The validation loss")
+        self.since_best += 1
         if loss < self.best_loss:
-            self.best_loss, self.best_weights = float(loss), copy.deepcopy(self.model.state_dict())
+            self.best_loss, self.since_best = float(loss), 0
+            self.best_weights = copy.deepcopy(self.model.state_dict())
+        self.trainer.should_stop |= self.since_best >= PATIENCE
         return parts | {"loss": loss}
 
     def on_train_end(self) -> None:
         super().on_train_end()
-        self.model.eval()
         self.validate()  # A limit on steps can stop the fit between validations.
         self.model.load_state_dict(self.best_weights)
-        self.model.requires_grad_(False)
 
     def _total(self, parts: Metrics) -> Tensor:
         return torch.stack([self.weights.get(name, 1) * v for name, v in parts.items()]).sum()

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from worldmodel.logs.episodes import Episodes
 
+CHUNK_ROWS = 4096
+
 
 def _chunks(episodes: Episodes, order: Tensor, rows: int) -> Iterator[Episodes]:
     """Consecutive runs of `order`, with about `rows` rows in each."""
@@ -16,9 +18,9 @@ def _chunks(episodes: Episodes, order: Tensor, rows: int) -> Iterator[Episodes]:
     return map(episodes.select, order.split(sizes.tolist()))
 
 
-def in_order(episodes: Episodes, rows: int = 16_384) -> Iterator[Episodes]:
+def in_order(episodes: Episodes) -> Iterator[Episodes]:
     """Every episode once, in chunks that bound the memory of a forward pass."""
-    return _chunks(episodes, torch.arange(len(episodes)), rows)
+    return _chunks(episodes, torch.arange(len(episodes)), CHUNK_ROWS)
 
 
 def shuffled(episodes: Episodes, rows: int) -> Iterator[Episodes]:

@@ -36,6 +36,10 @@ TRAINER = {
     "num_sanity_val_steps": 0,
     "gradient_clip_val": 1.0,
 }
+NOISE = re.compile(
+    r'^(Parser key "model"|Does not validate|Subtypes|Errors|Given value|For further|1 validation'
+    r"|Problem with given)|NoneType"
+)
 
 
 @contextmanager
@@ -127,4 +131,8 @@ def check_sections(config: Config, out: Path = Path()) -> dict[str, Fitting]:
 
 
 def _one_line(error: Exception) -> str:
-    return re.sub(r"\s+", " ", str(error))[:600]
+    """The cause in a parser's message, without its list of the types that it tried."""
+    lines = (line.strip(" -") for line in str(error).splitlines())
+    cause = " ".join(line for line in lines if not NOISE.search(line))
+    cause = re.sub(r'Parser key "(.*?)"', r"\1", re.sub(r" \[type=.*?\]", "", cause))
+    return f"{cause.rstrip('.')}. docs/config.md lists the keys and their values."

@@ -22,6 +22,7 @@ NEEDS = {
     "evaluate": ("controller", "fit-controller"),
 }
 FEWEST_GROUPS = 3
+BUILT_IN = {"controllers.ddqn.DoubleDQN", "controllers.policy_gradient.PolicyGradient"}
 
 
 def run_stages(
@@ -43,11 +44,14 @@ def run_stages(
         kept = [s for s in folder.finished() if STAGES.index(s) < STAGES.index(todo[0])]
         if kept:
             record = folder.record()
-            # Fine-tuning goes on training the controller, so it must be told of the same one.
-            relied_on = kept if only is None else ["controller"] * (only == "finetune")
+            relied_on = [] if only else kept
+            # A folder may name only our own controllers. Any other class must come from the config.
+            if only == "finetune" and record["controller"]["class_path"] not in BUILT_IN:
+                relied_on = ["controller"]
             _refuse_changes(folder, record, resolved, data_hash, relied_on)
             resolved |= {stage: record[stage] for stage in kept}
-        stages = Stages(config, logs, fittings, out)
+        planner = {key: value for key, value in resolved["controller"].items() if key != "trainer"}
+        stages = Stages(config, logs, fittings, out, planner)
         for stage in todo:
             with torch.random.fork_rng([]), folder.writing(stage, resolved, data_hash) as scratch:
                 torch.manual_seed((config.seed or 0) * len(STAGES) + STAGES.index(stage))

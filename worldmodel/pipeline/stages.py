@@ -34,20 +34,23 @@ class Stages:
     config: Config
     logs: Logs
     fittings: dict[str, Fitting]
+    """Each is let go once used, with the beliefs that it holds."""
     folder: Path
+    planner: dict[str, Any]
+    """The section of the controller that fine-tuning goes on training."""
 
     def beliefs(self, model: WorldModel, *splits: str) -> Beliefs:
         return Beliefs.of(model, self.logs.split(*splits), self.config.discount)
 
     def model(self, scratch: Path) -> None:
-        fitting, logs = self.fittings["model"], self.logs
+        fitting, logs = self.fittings.pop("model"), self.logs
         fitting.module.prepare(logs.schema, logs.split("train"), logs.split("validation"))
         fitting.fit()
         (scratch / "model").mkdir()
         saved.save_model(scratch / "model", fitting.module.model)
 
     def controller(self, scratch: Path) -> None:
-        fitting, model = self.fittings["controller"], saved.load_model(self.folder / "model")
+        fitting, model = self.fittings.pop("controller"), saved.load_model(self.folder / "model")
         fitting.module.prepare(
             model, self.beliefs(model, "train"), self.beliefs(model, "validation")
         )
@@ -55,12 +58,8 @@ class Stages:
         _save_controller(scratch / "controller", fitting.module)
 
     def finetune(self, scratch: Path) -> None:
-        fitting, model = self.fittings["finetune"], saved.load_model(self.folder / "model")
-        # A fresh module, built from the user's config: no class is ever named by the run folder.
-        controller = Fitting(
-            "controller", self.config.controller, self.config.source, self.folder
-        ).module
-        self.fittings.pop("controller")
+        fitting, model = self.fittings.pop("finetune"), saved.load_model(self.folder / "model")
+        controller = Fitting("controller", self.planner, self.config.source, self.folder).module
         train = self.beliefs(model, "train")
         controller.prepare(model, train, self.beliefs(model, "validation"))
         saved.read_weights(self.folder / "controller" / "planner.safetensors", controller)
@@ -77,18 +76,18 @@ class Stages:
         model, rule = saved.load_model(self.folder / "model"), run.policy.rule
         log.info("Evaluating on the test split")
         seen = self.beliefs(model, "train", "validation")
-        q = fit_q(seen, rule(seen.situation), "policy Q")
+        q = fit_q(seen, seen.apply(rule), "policy Q")
         test = self.beliefs(model, "test")
-        policy_q = q(test.situation)
+        policy_q = test.apply(q)
         episodes = test.episodes
         needs_logged_q = episodes.annotations is not None or test.goes_on[episodes.last_rows].any()
         logged_q = fit_q(seen, seen.practice, "logged Q") if needs_logged_q else q
         evidence = Evidence(
             test,
-            policy=rule(test.situation),
+            policy=test.apply(rule),
             behaviour=behaviour(test, calibrate(self.beliefs(model, "validation"))),
             q=policy_q,
-            logged_q=logged_q(test.situation),
+            logged_q=test.apply(logged_q),
             annotations_follow_logged=config.data.annotations_follow != "target",
         )
         results = judge(evidence, config.evaluate.resamples, config.seed or 0)
