@@ -24,7 +24,7 @@ class Controller(Stage):
     """Trains `rule` and `critic` on imagined steps alone.
 
     Logged episodes supply starting histories. Validation logs then set how far the rule may
-    depart from logged practice.
+    depart from logged practice. A subclass gives `loss`, which imagines new steps at each call.
     """
 
     EPOCHS = 6
@@ -42,10 +42,6 @@ class Controller(Stage):
         super().__init__(learning_rate, weight_decay=0.01)
         self.width, self.population = width, population
         self.rollout_length, self.caution = rollout_length, caution
-
-    def plan(self, progress: float) -> tuple[Tensor, Metrics]:
-        """Imagine new steps, and return the loss whose minimum is the plan."""
-        raise NotImplementedError
 
     def actor(self) -> ActionValues:
         """The network that the rule acts on."""
@@ -72,9 +68,6 @@ class Controller(Stage):
         )
         self.updates_per_epoch = min(200, 30 + episodes.n_rows // 200)
 
-    def loss(self) -> tuple[Tensor, Metrics]:
-        return self.plan(self.progress)
-
     def exploring(self, policy: Tensor, at: Situation) -> Tensor:
         """[B, A] The policy, mixed with every action that the logs support."""
         others = at.practice.sqrt()
@@ -97,7 +90,7 @@ class Controller(Stage):
     def validate(self) -> Metrics:
         logs = self.validation
         q, policy = self.read(logs)
-        gain, _ = mean_and_error(gain_by_step(logs, q, policy, logs.practice), logs)
+        gain, _ = mean_and_error(-gain_by_step(logs, q, policy, logs.practice), logs)
         return {
             "model_value": (policy * q).sum(-1)[logs.episodes.first_rows].mean(),
             "gain": gain,

@@ -57,7 +57,7 @@ class DoubleDQN(Controller):
         self.batch_size = batch_size
         self.replay = Replay(capacity=32)
 
-    def plan(self, progress: float) -> tuple[Tensor, Metrics]:
+    def loss(self) -> tuple[Tensor, Metrics]:
         with torch.no_grad():
             self.track_critic()
             now = self.imagination.situation

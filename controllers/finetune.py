@@ -59,7 +59,7 @@ class FineTune(Stage):
         """`controller` is trained, and plans in `model`. Both are changed in place."""
         self.dynamics, self.controller, self.logs = model.dynamics, controller, train
         self.followed, self.horizon = Followed.of(train.episodes), model.schema.horizon
-        self.earlier = controller.read(controller.validation)[1]
+        self.earlier = controller.read(controller.validation)
         self.earlier_weights = copy.deepcopy(self.state_dict())
         self.updates_per_epoch = controller.updates_per_epoch
         self.waiting = torch.empty(0, dtype=torch.long)
@@ -78,7 +78,7 @@ class FineTune(Stage):
         self.pseudo_count = choose_pseudo_count(errors, _errors(controller, controller.validation))
 
     def loss(self) -> tuple[Tensor, Metrics]:
-        planning, _ = self.controller.plan(progress=1.0)
+        planning, _ = self.controller.loss()
         if self.progress >= MODEL_SHARE:
             return planning, {"planning": planning.detach()}
         value, likelihood = self.objectives(self._next_rows())
@@ -141,10 +141,15 @@ class FineTune(Stage):
         change, error = self.change()
         return self.controller.validate() | {"change": change, "change_error": error}
 
+    @torch.no_grad()
     def change(self) -> tuple[Tensor, Tensor]:
-        """The gain over the earlier controller on validation logs, and its standard error."""
+        """The gain over the earlier controller on validation logs, and its standard error.
+
+        The earlier critic is the judge, since one that had been led astray would approve.
+        """
         logs = self.controller.validation
-        return mean_and_error(gain_by_step(logs, *self.controller.read(logs), self.earlier), logs)
+        policy = logs.apply(self.controller.rule)
+        return mean_and_error(gain_by_step(logs, *self.earlier, policy), logs)
 
     def on_train_end(self) -> None:
         super().on_train_end()

@@ -8,18 +8,18 @@ from torch import Tensor
 
 from controllers.base import Controller
 from controllers.imagination import Transition
-from worldmodel.networks import ActionValues, join, pick, sample
+from worldmodel.networks import ActionValues, Situation, join, pick, sample
 from worldmodel.training import Metrics
 
 TRACE = 0.7
-FIRST_SOFTENING = 40.0
 
 
 class PolicyGradient(Controller):
     """The actor climbs the critic's value, less the cost of departing from logged practice.
 
-    The gradient is summed over all actions and not sampled (Allen et al., 2017). It vanishes
-    for actions that the actor has dropped, so the actor starts soft and sharpens as it trains.
+    The gradient is summed over all actions and not sampled (Allen et al., 2017). Actions are
+    weighted by the exploring policy: under the actor's own, one that it had dropped would get no
+    gradient and never come back.
 
     Args:
         width: Size of the two hidden layers of the actor and of the critic.
@@ -45,22 +45,27 @@ class PolicyGradient(Controller):
     def actor(self) -> ActionValues:
         return copy.deepcopy(self.critic)
 
-    def plan(self, progress: float) -> tuple[Tensor, Metrics]:
+    def loss(self) -> tuple[Tensor, Metrics]:
         self.track_critic()
         batch, target = self.rollout()
         q = self.critic(batch.now)
         critic_loss = ((pick(q, batch.action) - target) / self.critic.scale).square().mean()
 
-        soften = FIRST_SOFTENING ** max(0.0, 1 - progress / 0.8)
-        scores = self.rule.values(batch.now)
-        log_policy = self.rule.tilt(scores, batch.now.practice, soften)
-        # J = E[Q] - temperature * KL(policy, practice). The critic's own tilt is
-        # log practice + Q / temperature, up to a constant that does not move the gradient.
-        worth = self.rule.tilt(q.detach(), batch.now.practice, soften) - log_policy
-        objective = (log_policy.exp() * worth).sum(-1).mean() * soften * self.rule.temperature
-        actor_loss = -objective / self.critic.scale
+        actor_loss = self.actor_loss(q.detach(), batch.now)
         metrics = {"critic_loss": critic_loss.detach(), "actor_loss": actor_loss.detach()}
         return critic_loss + actor_loss, metrics
+
+    def actor_loss(self, q: Tensor, at: Situation) -> Tensor:
+        """A loss with the policy gradient of E[Q] - temperature * KL(policy, practice)."""
+        rule = self.rule
+        log_policy = rule.tilt(rule.values(at), at.practice)
+        with torch.no_grad():
+            # The critic's own tilt is log practice + Q / temperature, less a constant.
+            worth = rule.temperature * (rule.tilt(q, at.practice) - log_policy)
+            weight = self.exploring(log_policy.exp(), at)
+            advantage = worth - (weight * worth).sum(-1, keepdim=True)
+        unit = rule.temperature / self.critic.scale**2
+        return -unit * (weight * advantage * log_policy).sum(-1).mean()
 
     @torch.no_grad()
     def rollout(self) -> tuple[Transition, Tensor]:

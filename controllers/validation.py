@@ -23,12 +23,15 @@ def mean_and_error(values: Tensor, logs: Beliefs) -> tuple[Tensor, Tensor]:
     return mean, residual.norm() / len(episodes)
 
 
-def gain_by_step(logs: Beliefs, q: Tensor, policy: Tensor, baseline: Tensor) -> Tensor:
-    """[N] The doubly robust gain from following `policy`, not `baseline`, at that one step."""
+def gain_by_step(logs: Beliefs, q: Tensor, policy: Tensor, other: Tensor) -> Tensor:
+    """[N] The doubly robust gain from following `other` at one step, and `policy` after it.
+
+    q holds the values of `policy`.
+    """
     episodes, n = logs.episodes, logs.episodes.n_rows
     propensity = logs.propensity.clamp(min=1 / LARGEST_RATIO)
-    logged = q[:n], episodes.action, propensity, logs.targets(q, policy, trace=0.0)
-    gain = one_step_dr(policy[:n], *logged) - one_step_dr(baseline[:n], *logged)
+    logged = q[:n], episodes.action, propensity, logs.targets(q, policy, trace=0.5)
+    gain = one_step_dr(other[:n], *logged) - one_step_dr(policy[:n], *logged)
     return logs.discount**episodes.step * gain
 
 

@@ -29,4 +29,4 @@ def shared():
 def clinic_run(tmp_path_factory):
     """A finished run on a process whose optimum is known. Tests must not change it."""
     out = tmp_path_factory.mktemp("clinic") / "run"
-    return worldmodel.run({"discount": 1.0, "data": CLINIC}, clinic_table(2500), out=out)
+    return worldmodel.run({"discount": 1.0, "data": CLINIC}, clinic_table(), out=out)

@@ -46,7 +46,7 @@ def planned(run, tmp_path, section, table):
 
 @pytest.mark.parametrize("name", ["DoubleDQN", "PolicyGradient"])
 def test_controllers_find_an_optimum_that_needs_memory(clinic_run, tmp_path, name):
-    model, controller, _ = planned(clinic_run, tmp_path, {"class_path": name}, clinic_table(2500))
+    model, controller, _ = planned(clinic_run, tmp_path, {"class_path": name}, clinic_table())
     assert clinic_value(Policy(model, controller.rule)) > CLINIC_OPTIMUM - 0.02
 
 
@@ -89,34 +89,35 @@ def test_the_decision_gradient_is_that_of_a_full_backup_on_average():
         direction, ends = weight.grad / weight.grad.norm(), []
         with torch.no_grad():
             start, original = backups(), weight.clone()
-            for step in (0.01, -0.01):
+            for step in (0.001, -0.001):
                 weight.copy_(original + step * direction)
                 ends.append(value(backups() - start))
             weight.copy_(original)
-        assert weight.grad.norm() == pytest.approx(float(ends[0] - ends[1]) / 0.02, rel=0.05)
+        assert weight.grad.norm() == pytest.approx(float(ends[0] - ends[1]) / 0.002, rel=0.05)
 
 
 def test_the_value_gradient_alone_repairs_a_model_that_is_blind_to_actions(clinic_run, tmp_path):
-    """With the likelihood off, only the gradient through the planner can teach the drugs' cost."""
-    logs = read_logs(DataConfig(**CLINIC), frame=clinic_table(2500))
+    """With the likelihood off, only the gradient through the planner can teach what drugs do."""
+    logs = read_logs(DataConfig(**CLINIC), frame=clinic_table())
     model = saved.load_model(clinic_run.path / "model")
     model.dynamics.action.weight.zero_()
     train, validation = (Beliefs.of(model, logs.split(n), 1.0) for n in ("train", "validation"))
-    planner = Fitting("controller", {}, "", tmp_path)
+    planner = Fitting("controller", {"trainer": {"max_epochs": 3}}, "", tmp_path)
     planner.module.prepare(model, train, validation)
     planner.fit()
     before, encoder = clinic_value(Policy(model, planner.module.rule)), copy.deepcopy(model.encoder)
 
-    tuner = Fitting("finetune", {"likelihood_weight": 0, "learning_rate": 3e-3}, "", tmp_path)
+    tuner = Fitting("finetune", {"likelihood_weight": 0, "learning_rate": 1e-3}, "", tmp_path)
     tuner.module.prepare(model, planner.module, train)
     tuner.fit()
-    assert clinic_value(Policy(model, planner.module.rule)) > before + 0.1
+    assert before < 0.3
+    assert clinic_value(Policy(model, planner.module.rule)) > CLINIC_OPTIMUM - 0.1
     assert model.dynamics.action.weight.any()
     torch.testing.assert_close(model.encoder.state_dict(), encoder.state_dict())
 
 
 def test_harmful_fine_tuning_is_undone(clinic_run, tmp_path):
-    model, controller, train = planned(clinic_run, tmp_path, {}, clinic_table(2500))
+    model, controller, train = planned(clinic_run, tmp_path, {}, clinic_table())
     before = copy.deepcopy([model.state_dict(), controller.state_dict()])
     tuner = Fitting("finetune", {"trainer": {"max_epochs": 2}}, "", tmp_path)
     tuner.module.prepare(model, controller, train)

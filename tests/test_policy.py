@@ -21,14 +21,14 @@ PATIENTS = {"culture": ["red", "Blue"], "level": [9.5, None], "age": [40, 70]}
 
 
 def test_act_gives_exactly_the_policy_that_is_evaluated(clinic_run):
-    table = clinic_table(2500)
+    table = clinic_table()
     policy, logs = clinic_run.policy, read_logs(DataConfig(**CLINIC), frame=table)
     evaluated = clinic_run.rule(Beliefs.of(clinic_run.model, logs.episodes, 1.0).situation)
-    state, taken = policy.start(2500), None
+    state, taken = policy.start(6000), None
     for hour, rows in enumerate(table.partition_by("hour")):
         _, state = policy.act(rows.to_dict(), state, taken=taken)
         taken = {"drug": rows["drug"]}
-        torch.testing.assert_close(state.probabilities, evaluated[hour:7500:3], atol=1e-3, rtol=0)
+        torch.testing.assert_close(state.probabilities, evaluated[hour:18_000:3], atol=1e-3, rtol=0)
 
 
 def test_a_seed_repeats_and_a_state_can_be_used_twice():

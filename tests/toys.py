@@ -22,7 +22,7 @@ CLINIC_LOGGED, CLINIC_OPTIMUM = 0.1 + 0.8 / 3 - 0.2, 0.8
 """At random, a third of second steps give the right drug and each step costs 0.2 / 3."""
 
 
-def clinic_table(n, seed=0, drugs_work=True):
+def clinic_table(n=6000, seed=0, drugs_work=True):
     """Three steps. The culture is shown only at the first, and only the second drug matters.
 
     The drug that matches the culture raises `level`, and the cure rate from 0.1 to 0.9. So the

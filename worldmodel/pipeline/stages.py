@@ -7,9 +7,7 @@ from typing import Any
 
 import torch
 
-from evaluation.behaviour import behaviour, calibrate
-from evaluation.evidence import Evidence
-from evaluation.fqe import fit_q
+from evaluation.examiner import Examiner
 from evaluation.judge import judge, without_interval
 from evaluation.report import render_report
 from evaluation.rollout import imagined_returns
@@ -39,8 +37,8 @@ class Stages:
     planner: dict[str, Any]
     """The section of the controller that fine-tuning goes on training."""
 
-    def beliefs(self, model: WorldModel, *splits: str) -> Beliefs:
-        return Beliefs.of(model, self.logs.split(*splits), self.config.discount)
+    def beliefs(self, model: WorldModel, split: str) -> Beliefs:
+        return Beliefs.of(model, self.logs.split(split), self.config.discount)
 
     def model(self, scratch: Path) -> None:
         fitting, logs = self.fittings.pop("model"), self.logs
@@ -75,21 +73,10 @@ class Stages:
         # Fine-tuning leaves the encoder alone, so this model's beliefs are the policy's too.
         model, rule = saved.load_model(self.folder / "model"), run.policy.rule
         log.info("Evaluating on the test split")
-        seen = self.beliefs(model, "train", "validation")
-        q = fit_q(seen, seen.apply(rule), "policy Q")
-        test = self.beliefs(model, "test")
-        policy_q = test.apply(q)
-        episodes = test.episodes
-        needs_logged_q = episodes.annotations is not None or test.goes_on[episodes.last_rows].any()
-        logged_q = fit_q(seen, seen.practice, "logged Q") if needs_logged_q else q
-        evidence = Evidence(
-            test,
-            policy=test.apply(rule),
-            behaviour=behaviour(test, calibrate(self.beliefs(model, "validation"))),
-            q=policy_q,
-            logged_q=test.apply(logged_q),
-            annotations_follow_logged=config.data.annotations_follow != "target",
-        )
+        examiner = Examiner(model, rule, self.logs, config.discount)
+        follow_logged = config.data.annotations_follow != "target"
+        evidence = examiner.evidence(self.logs.split("test"), follow_logged)
+        test = evidence.logs
         results = judge(evidence, config.evaluate.resamples, config.seed or 0)
         results["estimates"]["model"] = without_interval(imagined_returns(model, rule, test))
         forecasts = forecast(model, self.logs.split("train"), test)
