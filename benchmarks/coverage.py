@@ -28,7 +28,7 @@ from worldmodel.progress import track
 def replicate(folder: Path, replications: int) -> dict[str, list]:
     run, config = worldmodel.load(folder), load_config(folder / "config.yaml", {})
     torch.manual_seed(0)
-    examiner = Examiner(run.model, run.rule, sources.read(config), config.discount)
+    examiner = Examiner(run.model, run.rule, run.critic, sources.read(config), config.discount)
     process = config.process.model_copy(update={"episodes": run.results["test"]["episodes"]})
     found = defaultdict(list)
     for replication in track(range(replications), folder.name):
@@ -66,10 +66,8 @@ def main() -> None:
     for name in runs[0]:
         covered, better, worse, error, ess = np.array([row for run in runs for row in run[name]]).T
         shares = " | ".join(f"{flags.mean():.0%}" for flags in (covered, better, worse))
-        rmse = np.sqrt(np.mean(error**2))
-        print(
-            f"| {name} | {len(error)} | {shares} | {error.mean():.3f} | {rmse:.3f} | {np.median(ess):.0f} |"
-        )
+        errors = f"{error.mean():.3f} | {np.sqrt(np.mean(error**2)):.3f}"
+        print(f"| {name} | {len(error)} | {shares} | {errors} | {np.median(ess):.0f} |")
 
 
 if __name__ == "__main__":

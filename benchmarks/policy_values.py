@@ -70,7 +70,7 @@ def main() -> None:
     options = parser.parse_args()
 
     print(
-        "| Set-up | Logged | Random | Best constant | Before fine-tuning | Final | `better` | Covered |"
+        "| Set-up | Logged | Random | Best constant | Planned | Fine-tuned | `better` | Covered |"
     )
     print("| --- " * 8 + "|")
     for name in options.only:

@@ -55,11 +55,11 @@ class Controller(Stage):
             model.sizes.prototypes,
             n_actions,
             self.width,
-            centre=float(train.returns.mean()),
+            centre=train.typical_value,
             scale=train.scale,
         )
         self.target = copy.deepcopy(self.critic).requires_grad_(False)
-        # A gain is worth pursuing once it is comparable to the standard error of the logs' own mean.
+        # A gain is worth pursuing once it is near the standard error of the logs' own mean.
         temperature = self.caution * train.scale / 4 / math.sqrt(len(episodes))
         rare = min(episodes.n_rows**-0.5, 0.25 / n_actions)
         self.rule = Rule(self.actor(), temperature, rare)

@@ -34,9 +34,7 @@ class Imagination:
         self.simulator, self.logs, self.mean_length = simulator, logs, mean_length
         self.row = torch.randint(logs.episodes.n_rows, (size,))
         self.state, self.situation = take(logs.state, self.row), take(logs.situation, self.row)
-        self.cell_value = torch.full(
-            (simulator.model.sizes.prototypes,), logs.returns.mean().item()
-        )
+        self.cell_value = torch.full((simulator.model.sizes.prototypes,), logs.typical_value)
 
     def note_values(self, cell: Tensor, value: Tensor) -> None:
         """Move each cell's running value towards the values [B] just seen in it."""

@@ -1,6 +1,5 @@
 """Low-variance checks of a controller against logs that it was not trained on."""
 
-import torch
 from torch import Tensor
 
 from evaluation.estimators import one_step_dr

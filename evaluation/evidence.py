@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from evaluation import counterfactual
-from evaluation.estimators import Trajectories
+from evaluation.estimators import Trajectories, effective_size
 from worldmodel.beliefs import Beliefs
 from worldmodel.errors import InputError
 from worldmodel.logs.episodes import Episodes
 from worldmodel.networks import pick
 
+FEWEST_FOLLOWERS = 5
 MOST_CELLS = 30_000_000
 """Episodes times the longest episode's steps. The estimators work on padded tensors."""
 
@@ -84,27 +85,49 @@ class Evidence:
 
     @cached_property
     def logged_returns(self) -> Tensor:
-        """[N] The return of logged practice from each row."""
-        return self.episodes.accumulate(self._with_remainder(self.logged_value), self.logs.discount)
+        """[E] The return of logged practice in each episode."""
+        episodes = self.episodes
+        reward = self._with_remainder(self.logged_value)
+        return episodes.total(self.logs.discount ** episodes.step.double() * reward)
+
+    @cached_property
+    def _log_ratio(self) -> Tensor:
+        chances = self.logs.logged(self.policy).double(), pick(self.behaviour, self.episodes.action)
+        return torch.where(self.followed, chances[0].log() - chances[1].log(), 0.0)
+
+    @cached_property
+    def steps_followed(self) -> int | None:
+        """The first step by which almost every running episode has left the policy, if any.
+
+        Ratios are capped at 1 for this count, so that one large weight does not hide the rest.
+        """
+        running = self.episodes.pad(self.followed, False)
+        agreement = self.episodes.pad(self._log_ratio.clamp(max=0)).cumsum(1)
+        followers = effective_size(agreement.masked_fill(~running, -torch.inf).softmax(0))
+        lost = (followers < FEWEST_FOLLOWERS) & (followers < running.sum(0) / 2)
+        return int(lost.nonzero()[0]) if lost.any() else None
 
     def trajectories(self, handed_back: bool = False) -> Trajectories:
         """The policy's episodes. One that is cut, or meets a missing action, earns its value.
 
-        With `handed_back`, logged practice takes over there, so no gain rests on that estimate.
+        With `handed_back`, logged practice takes over there, and also where the logs stop
+        following the policy. No gain then rests on the fitted values alone.
         """
-        episodes, n = self.episodes, self.episodes.n_rows
+        episodes, own = self.episodes, self.value[: self.episodes.n_rows]
         later = self.logged_value if handed_back else self.value
-        rest = self.logged_returns if handed_back else self.value[:n]
-        chances = self.logs.logged(self.policy).double(), pick(self.behaviour, episodes.action)
+        counted, stops = self.followed, self._first_gap
+        if handed_back and (limit := self.steps_followed) is not None:
+            stops = stops & (episodes.step <= limit) | counted & (episodes.step == limit)
+            counted = counted & (episodes.step < limit)
 
-        def pad(followed: Tensor, at_gap: Tensor) -> Tensor:
-            return episodes.pad(torch.where(self.followed, followed, at_gap * self._first_gap))
+        def pad(followed: Tensor, at_stop: Tensor) -> Tensor:
+            return episodes.pad(torch.where(counted, followed, at_stop * stops))
 
         return Trajectories(
-            log_ratio=pad(chances[0].log() - chances[1].log(), torch.zeros(n)),
-            reward=pad(self._with_remainder(later), rest),
-            q=pad(self.logs.logged(self.q).double(), self.value[:n]),
-            v=pad(self.value[:n], self.value[:n]),
+            log_ratio=episodes.pad(self._log_ratio.masked_fill(~counted, 0)),
+            reward=pad(self._with_remainder(later), later[: episodes.n_rows]),
+            q=pad(self.logs.logged(self.q).double(), own),
+            v=pad(own, own),
             discount=self.logs.discount,
         )
 

@@ -9,23 +9,25 @@ from worldmodel.beliefs import Beliefs
 from worldmodel.dynamics.model import WorldModel
 from worldmodel.logs.episodes import Episodes
 from worldmodel.logs.reading import Logs
+from worldmodel.networks import ActionValues
 from worldmodel.rule import Rule
 
 
 class Examiner:
-    """Fits the policy's values and calibrates the behaviour model, on train and validation."""
+    """Fits action values and calibrates the behaviour model, on train and validation.
+
+    The values start from the controller's `critic`, and the logs then correct them.
+    """
 
     @torch.no_grad()
-    def __init__(self, model: WorldModel, rule: Rule, logs: Logs, discount: float) -> None:
+    def __init__(
+        self, model: WorldModel, rule: Rule, critic: ActionValues, logs: Logs, discount: float
+    ) -> None:
         self.model, self.rule, self.discount = model, rule, discount
         self.calibration = calibrate(Beliefs.of(model, logs.split("validation"), discount))
         seen = Beliefs.of(model, logs.split("train", "validation"), discount)
-        self.q = fit_q(seen, seen.apply(rule), "policy Q")
-        # Logged practice's own values only complete censored episodes and correct annotations.
-        episodes = logs.episodes
-        censored = ~episodes.terminated & (episodes.lengths < (model.schema.horizon or torch.inf))
-        needed = censored.any() or episodes.annotations is not None
-        self.logged_q = fit_q(seen, seen.practice, "logged Q") if needed else self.q
+        self.q = fit_q(seen, seen.apply(rule), critic, "policy Q")
+        self.logged_q = fit_q(seen, seen.practice, critic, "logged Q")
 
     @torch.no_grad()
     def evidence(self, held_out: Episodes, annotations_follow_logged: bool = True) -> Evidence:

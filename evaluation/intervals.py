@@ -18,6 +18,12 @@ class Interval(NamedTuple):
     low: float | None = None
     high: float | None = None
 
+    def widened(self, other: "Interval") -> "Interval":
+        """The same value, with an interval that covers the other one too."""
+        if self.low is None or self.high is None or other.low is None or other.high is None:
+            return Interval(self.value)
+        return Interval(self.value, min(self.low, other.low), max(self.high, other.high))
+
     @property
     def sign(self) -> int:
         """1 if the whole interval is above zero, -1 if it is below, and otherwise 0."""

@@ -51,7 +51,7 @@ def imputed_share(evidence: Evidence) -> float:
 def judge(evidence: Evidence, resamples: int = 2000, seed: int = 0) -> dict[str, Any]:
     """The part of `results.json` that compares the policy with logged practice."""
     episodes, x = evidence.episodes, evidence.trajectories()
-    returns = evidence.logged_returns[episodes.first_rows]
+    returns = evidence.logged_returns
     logged = partial(weighted_mean, returns, None)
     c_returns, c_weights = evidence.counterfactual(x)
 
@@ -60,14 +60,16 @@ def judge(evidence: Evidence, resamples: int = 2000, seed: int = 0) -> dict[str,
 
     estimators: dict[str, Statistic] = {name: partial(f, x) for name, f in ESTIMATORS.items()}
     estimators["c_pdis"] = partial(weighted_mean, c_returns, None)
-    handed_back = evidence.trajectories(handed_back=True) if evidence.cut_share else x
+    handed_back = partial(wdr, evidence.trajectories(handed_back=True))
     statistics: dict[str, Statistic] = {
         **estimators,
         **{f"{name} gain": less_logged(estimators[name]) for name in (PRIMARY, "wis", "cwpdis")},
-        "handed back": less_logged(partial(wdr, handed_back)),
+        "handed back": handed_back,
+        "handed back gain": less_logged(handed_back),
         "logged": logged,
     }
     found = bootstrap(statistics, episodes.group, resamples, seed)
+    found[PRIMARY] = found[PRIMARY].widened(found["handed back"])
 
     whole, rewarded = float(effective_size(x.relative_weight[:, -1])), rewarded_size(x)
     sizes = dict.fromkeys(estimators, rewarded) | {"is": whole, "wis": whole}
@@ -76,8 +78,8 @@ def judge(evidence: Evidence, resamples: int = 2000, seed: int = 0) -> dict[str,
     change = (evidence.policy - evidence.logs.practice)[: episodes.n_rows]
     findings = Findings(
         policy=found[PRIMARY],
-        difference=found[f"{PRIMARY} gain"],
-        handed_back=found["handed back"],
+        difference=found[f"{PRIMARY} gain"].widened(found["handed back gain"]),
+        trusting=found[f"{PRIMARY} gain"],
         rivals={name: found[f"{name} gain"] for name in rivals},
         groups=len(episodes.group.unique()),
         ess=rewarded,
@@ -102,6 +104,7 @@ def judge(evidence: Evidence, resamples: int = 2000, seed: int = 0) -> dict[str,
             "propensities": "estimated" if episodes.propensity is None else "logged",
             "annotations": 0 if (a := episodes.annotations) is None else int(a.isfinite().sum()),
             "cut_share": evidence.cut_share,
+            "steps_followed": evidence.steps_followed,
             "imputed_share": findings.imputed,
             "unsupported_actions": findings.unsupported,
             "departure": findings.departure,

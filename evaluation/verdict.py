@@ -18,8 +18,8 @@ class Findings:
 
     policy: Interval
     difference: Interval
-    handed_back: Interval
-    """The difference if logged practice takes over wherever a log is cut."""
+    trusting: Interval
+    """The narrower difference that trusts fitted values where the logs cannot follow the policy."""
     rivals: dict[str, Interval]
     """The difference by other estimators that have enough effective episodes."""
     groups: int
@@ -53,6 +53,11 @@ def _doubts(found: Findings) -> list[str]:
             "The controller stays with logged practice, because the model found no gain that the "
             "validation logs bore out. More logs, or more varied actions, might reveal one."
         )
+    elif sign == 0 and found.trusting.sign != 0:
+        doubts.append(
+            "The difference depends on estimates of what would follow where logs are cut or stop "
+            "following the policy. More or longer logs would help, or a higher controller.caution."
+        )
     elif sign == 0:
         doubts.append(
             "The logs cannot tell the policy from logged practice: the 95% interval of the "
@@ -78,11 +83,6 @@ def _doubts(found: Findings) -> list[str]:
         doubts.append(
             f"The estimate, {found.policy.value:.3g}, is outside the range of logged returns "
             f"({low:.3g} to {high:.3g}), so only a model vouches for it. More episodes would help."
-        )
-    if sign and found.handed_back.sign != sign:
-        doubts.append(
-            "The difference depends on estimates of what followed cut logs or missing actions. "
-            "Longer follow-up would help, or a data.horizon that most episodes reach."
         )
     if opposed := [name for name, rival in found.rivals.items() if rival.sign * sign < 0]:
         doubts.append(

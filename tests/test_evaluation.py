@@ -15,6 +15,7 @@ from evaluation.intervals import Interval
 from evaluation.judge import judge
 from evaluation.verdict import Findings, decide
 from worldmodel.beliefs import Beliefs
+from worldmodel.networks import ActionValues
 
 TARGET = torch.tensor([0.2, 0.8])
 
@@ -66,9 +67,24 @@ def test_censored_value_is_estimated_and_not_zero():
 def test_a_gain_that_exists_only_in_the_estimated_remainder_is_not_believed():
     logs = coin_logs(kept=2)
     results = judge(evidence_of(logs, policy=logs.practice, q=exact_q(logs, 0.8)))
-    assert results["difference"]["low"] > 0
+    assert results["difference"]["value"] == pytest.approx(0.3, abs=0.05)
+    assert results["difference"]["low"] < 0
     assert results["verdict"] == "inconclusive"
-    assert "cut logs" in results["reasons"][-1]
+    assert "logs are cut" in results["reasons"][-1]
+
+
+def test_values_that_no_episode_follows_cannot_make_a_verdict():
+    """Every logged episode leaves the policy at its third step, where Q promises a great deal."""
+    logs = coin_logs(a=lambda c: np.where(c["t"] == 2, 0.0, c["a"]))
+    third = (logs.state.step == 2)[:, None]
+    strays = torch.where(torch.arange(len(third)) == 2, 1e-6, 1e-20)[:, None]
+    policy = torch.where(third, torch.cat([strays, 1 - strays], 1), logs.practice)
+    promise = exact_q(logs, 0.5) + third * torch.tensor([0, 4.0])
+    results = judge(evidence_of(logs, policy=policy, q=promise))
+    assert results["test"]["steps_followed"] == 2
+    assert results["policy"]["value"] > 5
+    assert results["policy"]["low"] == pytest.approx(2)
+    assert results["verdict"] == "inconclusive"
 
 
 def test_a_missing_action_cuts_the_episode_there():
@@ -115,7 +131,8 @@ def test_annotations_feed_c_pdis_and_never_the_verdict(share, tolerance, follow_
 
 def test_fqe_learns_the_policy_values():
     logs = coin_logs()
-    q = fit_q(logs, TARGET.expand_as(logs.practice), "")(logs.situation)
+    blank = ActionValues(logs.situation.belief.shape[1], 5, 2, 128, logs.typical_value)
+    q = fit_q(logs, TARGET.expand_as(logs.practice), blank, "")(logs.situation)
     assert (q - exact_q(logs, 0.8))[: logs.episodes.n_rows].abs().mean() < 0.05
 
 
@@ -136,8 +153,12 @@ SOUND = Findings(Interval(0.5, 0.3, 0.7), GAIN, GAIN, {"wis": GAIN}, 500, 200, 0
     [
         ({"groups": 20}, "too small"),
         ({"ess": 8}, "8 effective episodes"),
-        ({"difference": Interval(0.3, -0.1, 0.7)}, "does not exclude zero"),
-        ({"difference": Interval(None), "policy": Interval(None)}, "does not exclude zero"),
+        (dict.fromkeys(["difference", "trusting"], Interval(0.3, -0.1, 0.7)), "does not exclude"),
+        ({"difference": Interval(0.3, -0.1, 0.7)}, "depends on estimates"),
+        (
+            dict.fromkeys(["difference", "trusting", "policy"], Interval(None)),
+            "does not exclude zero",
+        ),
         ({"policy": Interval(1.4, 1.2, 1.6)}, "outside the range"),
         ({"rivals": {"wis": Interval(-0.3, -0.5, -0.1)}}, "disagree"),
         ({"departure": 0}, "stays with logged practice"),

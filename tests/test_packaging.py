@@ -19,7 +19,8 @@ def test_a_wheel_built_from_the_sdist_runs_the_default_preset(tmp_path):
     script = """import worldmodel, evaluation, controllers
 from worldmodel.pipeline.cli import main
 from worldmodel.pipeline.config import presets
-print(worldmodel.__file__, evaluation.__file__, controllers.__file__, presets()["sepsis"], sep="\\n")
+files = [package.__file__ for package in (worldmodel, evaluation, controllers)]
+print(*files, presets()["sepsis"], sep="\\n")
 quick = [f"--{stage}.trainer.max_steps=2" for stage in ("model", "controller", "finetune")]
 raise SystemExit(main(["run", "--out", "run", "--process.episodes=100", *quick]))"""
     sources = python("-c", script, cwd=site).splitlines()[:4]

@@ -105,7 +105,8 @@ def test_finished_work_is_neither_overwritten_nor_mixed(capsys):
     assert contents("a", "*/*.safetensors", "*.*") == before
 
     assert command("fit-controller study/c.yaml --out a --overwrite --controller.width=8") == 0
-    assert not (Path("a/finetune").exists() or Path("a/results.json").exists())
+    assert not (Path("a/finetune").exists())
+    assert not (Path("a/results.json").exists())
     assert read_yaml(Path("a/config.yaml").read_text(), "")["controller"]["width"] == 8
     assert command("finetune study/c.yaml --out a") == 0
     assert worldmodel.load("a").rule.values.value.in_features == 8

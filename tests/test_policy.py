@@ -34,8 +34,8 @@ def test_act_gives_exactly_the_policy_that_is_evaluated(clinic_run):
 def test_a_seed_repeats_and_a_state_can_be_used_twice():
     logs = messy_logs(horizon=1)
     model = random_model(logs)
-    values = ActionValues(model.encoder.belief_size, 1, 6, 4)
-    values.table.data[0, 5] = 100
+    values = ActionValues(model.encoder.belief_size, 5, 6, 4)
+    values.table.data[:, 5] = 100
     policy = Policy(model, Rule(values))
     seen = {name: column[:200] for name, column in logs.columns.items()}
     first, state = policy.act(seen, policy.start(200, seed=1))

@@ -70,7 +70,8 @@ def test_env_restarts_a_finished_episode_on_the_next_step():
     for _ in range(30):
         obs, reward, terminated, truncated, _ = env.step(env.action_space.sample())
         assert env.observation_space.contains(obs)
-        assert not (reward[finished].any() or obs["on_antibiotics"][finished].any())
+        assert not (reward[finished].any())
+        assert not (obs["on_antibiotics"][finished].any())
         assert not (terminated | truncated)[finished].any()
         finished, restarts = terminated | truncated, restarts + finished.sum()
     assert restarts > 200

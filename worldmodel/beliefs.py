@@ -71,14 +71,16 @@ class Beliefs:
         return self.logged(self.practice) if logged is None else logged.float()
 
     @cached_property
-    def returns(self) -> Tensor:
-        """[N] The discounted reward from each row to the end of its log."""
-        return self.episodes.accumulate(self.reward, self.discount)
+    def typical_value(self) -> float:
+        """The one value that best satisfies the Bellman equation at every row, cut logs too."""
+        stopping = 1 - self.discount * self.goes_on.double().mean()
+        return float(self.reward.mean() / stopping)
 
     @cached_property
     def scale(self) -> float:
         """The standard deviation of the return: the natural unit of value."""
-        spread = self.returns[self.episodes.first_rows].std(correction=0)
+        returns = self.episodes.accumulate(self.reward, self.discount)
+        spread = returns[self.episodes.first_rows].std(correction=0)
         return float(max(spread, self.reward.std(correction=0))) or 1.0
 
     def apply(self, head: Callable[[Situation], Tensor]) -> Tensor:

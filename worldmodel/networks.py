@@ -77,8 +77,7 @@ class ActionValues(nn.Module):
     """Dueling action values (Wang et al., 2016): a belief's value plus each action's advantage.
 
     A table adds an advantage for each cell, since a network is slow to learn small effects that
-    differ between similar states; with `n_cells` 1 it is only a bias. `centre` and `scale` put
-    the output in the reward's units.
+    differ between similar states. `centre` and `scale` put the output in the reward's units.
     """
 
     centre: Tensor
@@ -104,6 +103,6 @@ class ActionValues(nn.Module):
     def forward(self, at: Situation) -> Tensor:
         """Q [B, A]. Advantages average zero under logged practice."""
         hidden = self.body(at.belief)
-        advantage = self.advantage(hidden) + self.table.index_select(0, at.cell % len(self.table))
+        advantage = self.advantage(hidden) + self.table.index_select(0, at.cell)
         advantage = advantage - (at.practice * advantage).sum(-1, keepdim=True)
         return self.centre + self.scale * (self.value(hidden) + advantage)

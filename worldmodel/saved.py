@@ -72,13 +72,23 @@ def load_model(folder: Path) -> WorldModel:
     return model.eval().requires_grad_(False)
 
 
+def load_values(path: Path, model: WorldModel, prefix: str) -> ActionValues:
+    """The action values whose weights have this prefix in the file."""
+    with _reading(path):
+        found = load_file(path)
+        weights = {
+            name.removeprefix(prefix): found[name] for name in found if name.startswith(prefix)
+        }
+        n_cells, width = len(weights["table"]), weights["value.weight"].shape[1]
+        values = ActionValues(model.encoder.belief_size, n_cells, model.schema.n_actions, width)
+        values.load_state_dict(weights)
+    return values.requires_grad_(False)
+
+
 def load_rule(folder: Path, model: WorldModel) -> Rule:
-    with _reading(folder / "rule.safetensors"):
-        weights = load_file(folder / "rule.safetensors")
-        n_cells, width = len(weights["values.table"]), weights["values.value.weight"].shape[1]
-        rule = Rule(ActionValues(model.encoder.belief_size, n_cells, model.schema.n_actions, width))
-        rule.load_state_dict(weights)
-    return rule.requires_grad_(False)
+    rule = Rule(load_values(folder / "rule.safetensors", model, "values."))
+    read_weights(folder / "rule.safetensors", rule)
+    return rule
 
 
 @dataclass(frozen=True)
@@ -92,6 +102,11 @@ class Run:
     rule: Rule | None
     results: dict[str, Any] | None
     """The contents of `results.json`, once the run is evaluated."""
+
+    @property
+    def critic(self) -> ActionValues:
+        """The controller's own values of its actions, as planned in the model."""
+        return load_values(self.path / self.stage / "planner.safetensors", self.model, "critic.")
 
     @property
     def policy(self) -> Policy:

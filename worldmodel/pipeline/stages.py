@@ -73,7 +73,7 @@ class Stages:
         # Fine-tuning leaves the encoder alone, so this model's beliefs are the policy's too.
         model, rule = saved.load_model(self.folder / "model"), run.policy.rule
         log.info("Evaluating on the test split")
-        examiner = Examiner(model, rule, self.logs, config.discount)
+        examiner = Examiner(model, rule, run.critic, self.logs, config.discount)
         follow_logged = config.data.annotations_follow != "target"
         evidence = examiner.evidence(self.logs.split("test"), follow_logged)
         test = evidence.logs
