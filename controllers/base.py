@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from controllers.imagination import Imagination, Transition
-from controllers.validation import borne_out, gain_by_step, mean_and_error
+from controllers.validation import gain_by_step, mean_and_error, restraint
 from worldmodel.beliefs import Beliefs
 from worldmodel.dynamics.model import WorldModel
 from worldmodel.networks import ActionValues, Situation
@@ -62,7 +62,7 @@ class Controller(Stage):
         # A gain is worth pursuing once it is near the standard error of the logs' own mean.
         temperature = self.caution * train.scale / 4 / math.sqrt(len(episodes))
         rare = min(episodes.n_rows**-0.5, 0.25 / n_actions)
-        self.rule = Rule(self.actor(), temperature, rare)
+        self.rule = Rule(self.actor(), model.schema.action_shape, temperature, rare)
         self.imagination = Imagination(
             Simulator(model), train, self.population, self.rollout_length
         )
@@ -94,13 +94,19 @@ class Controller(Stage):
         return {
             "model_value": (policy * q).sum(-1)[logs.episodes.first_rows].mean(),
             "gain": gain,
-            "trust": borne_out(logs, q, policy),
+            "trust": restraint(logs, q, policy, self.rule.action_shape)[0],
             "departure": (policy - logs.practice).abs().sum(-1).mean() / 2,
         }
 
     def settle(self) -> None:
         """Depart from logged practice only as far as the validation logs bear the model out."""
-        self.rule.trust.copy_(borne_out(self.validation, *self.read(self.validation)))
+        logs, rule = self.validation, self.rule
+        rule.trust, rule.left = restraint(logs, *self.read(logs), rule.action_shape)
+
+    def unsettle(self) -> None:
+        """Follow the model in full again, as planning needs."""
+        self.rule.trust.fill_(1.0)
+        self.rule.left.fill_(False)
 
     def on_train_end(self) -> None:
         super().on_train_end()

@@ -64,7 +64,7 @@ class FineTune(Stage):
         self.updates_per_epoch = controller.updates_per_epoch
         self.waiting = torch.empty(0, dtype=torch.long)
 
-        controller.rule.trust.fill_(1.0)
+        controller.unsettle()
         q, policy = controller.read(train)
         value, cell = (policy * q).sum(-1), train.situation.cell
         cell_value = torch.full_like(self.dynamics.worth, value.mean().item())

@@ -1,11 +1,15 @@
 """Low-variance checks of a controller against logs that it was not trained on."""
 
+import torch
 from torch import Tensor
 
 from evaluation.estimators import one_step_dr
 from worldmodel.beliefs import Beliefs
+from worldmodel.rule import average_out
 
 LARGEST_RATIO = 50.0
+FIRST_TRUST = 1.5
+"""Standard errors at which trust begins. It is complete at one more."""
 
 
 def by_group(values: Tensor, logs: Beliefs) -> Tensor:
@@ -34,20 +38,30 @@ def gain_by_step(logs: Beliefs, q: Tensor, policy: Tensor, other: Tensor) -> Ten
     return logs.discount**episodes.step * gain
 
 
-def borne_out(logs: Beliefs, q: Tensor, policy: Tensor) -> Tensor:
-    """From 0 to 1: how surely the critic's advantages show in what really followed.
+def borne_out(logs: Beliefs, q: Tensor, realised: Tensor, usual: Tensor) -> Tensor:
+    """By how many standard errors the advantages q - usual [N + E, A] show in what followed.
 
-    A score test: do logged actions with a high predicted advantage have a high realised one?
-    Effects that the model only imagined do not. Trust rises as the score goes from 1.5 to 2.5
-    standard errors.
+    A score test: do logged actions with a high predicted advantage have a high realised value
+    [N]? Effects that the model only imagined do not.
     """
-    episodes, practice = logs.episodes, logs.practice
-    usual = (practice * q).sum(-1)
-    predicted = q - usual[:, None]
+    predicted = q - usual
     # Squashed, because the largest predictions are the least sure and would drown out the rest.
     squashed = (predicted / logs.logged(predicted).square().mean().sqrt()).tanh()
-    score = logs.logged(squashed - (practice * squashed).sum(-1, keepdim=True))
-    realised = logs.targets(q, policy, trace=0.0) - usual[: episodes.n_rows]
+    score = logs.logged(squashed - (logs.practice * squashed).sum(-1, keepdim=True))
+    totals = by_group(score * (realised - logs.logged(usual)) * logs.episodes.acted, logs)
     # The scatter is taken about zero, so a handful of groups can never look significant.
-    totals = by_group(score * realised * episodes.acted, logs)
-    return (totals.sum() / totals.norm() - 1.5).nan_to_num(0).clamp(0, 1)
+    return (totals.sum() / totals.norm()).nan_to_num(0)
+
+
+def restraint(
+    logs: Beliefs, q: Tensor, policy: Tensor, shape: tuple[int, ...]
+) -> tuple[Tensor, Tensor]:
+    """The rule's trust, and which action columns [len(shape)] it should leave to practice."""
+    realised, columns = logs.targets(q, policy, trace=0.0), list(range(len(shape)))
+
+    def without(columns: list[int]) -> Tensor:
+        return average_out(q, logs.practice, shape, columns)[0]
+
+    left = torch.stack([borne_out(logs, q, realised, without([c])) < FIRST_TRUST for c in columns])
+    score = borne_out(logs, without([c for c in columns if left[c]]), realised, without(columns))
+    return (score - FIRST_TRUST).clamp(0, 1), left

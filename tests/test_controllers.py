@@ -1,4 +1,5 @@
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from toys import CLINIC, CLINIC_OPTIMUM, clinic_table, clinic_value, messy_logs,
 import worldmodel
 from controllers import DoubleDQN
 from controllers.finetune import SOFTEN, FineTune, choose_pseudo_count
+from controllers.validation import restraint
 from evaluation.estimators import one_step_dr
 from worldmodel import saved
 from worldmodel.beliefs import Beliefs
@@ -21,7 +23,7 @@ PRACTICE = torch.tensor([[0.7, 0.2999, 0.0001]])
 
 
 def test_the_rule_departs_from_practice_only_for_a_supported_gain():
-    rule = Rule(ActionValues(1, 1, 3, 4), temperature=0.01, rare=0.003)
+    rule = Rule(ActionValues(1, 1, 3, 4), (3,), temperature=0.01, rare=0.003)
 
     def policy(*q):
         return rule.tilt(torch.tensor([q]), PRACTICE).exp()[0]
@@ -32,6 +34,24 @@ def test_the_rule_departs_from_practice_only_for_a_supported_gain():
     assert policy(0.0, 0.0, 1.0)[2] < 0.001
     rule.trust.zero_()
     torch.testing.assert_close(policy(0.0, 9.0, 0.0), PRACTICE[0])
+
+
+def test_a_column_left_to_practice_keeps_its_logged_odds():
+    rule = Rule(ActionValues(1, 1, 4, 4), (2, 2), temperature=0.001)
+    rule.left[1] = True
+    policy = rule.tilt(torch.tensor([[0.0, 0.2, 1.0, 1.5]]), torch.tensor([[0.1, 0.4, 0.3, 0.2]]))
+    assert policy.exp()[0].tolist() == pytest.approx([0, 0, 0.6, 0.4], abs=1e-4)
+
+
+def test_only_effects_that_show_in_validation_logs_are_trusted():
+    logs = messy_logs(n=400, reward="3 * (a = 'on') + r", horizon=1)
+    beliefs = Beliefs.of(random_model(logs), logs.episodes, 1.0)
+    shares = (logs.episodes.action.bincount() / logs.episodes.n_rows).expand_as(beliefs.practice)
+    beliefs = replace(beliefs, situation=beliefs.situation._replace(practice=shares))
+    real, imagined = torch.tensor([0.0, 0, 0, 3, 3, 3]), torch.tensor([0.0, 1, -1, 0, 1, -1])
+    trust, left = restraint(beliefs, (real + imagined).expand_as(shares), shares, (2, 3))
+    assert (trust, left.tolist()) == (1, [False, True])
+    assert restraint(beliefs, (imagined - real).expand_as(shares), shares, (2, 3))[0] == 0
 
 
 def planned(run, tmp_path, section, table):

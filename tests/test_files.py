@@ -48,6 +48,8 @@ VARIANTS = {
     "month first": re.sub(DATE, r"\2/\3/\1", CLEAN),
     "time zones": re.sub(r" (\d\d:\d\d:\d\d)", r"T\1+01:00", CLEAN),
     "no midnight": CLEAN.replace(" 00:00:00", ""),
+    "header words": CLEAN.replace("unit", "U nit"),
+    "separate accents": CLEAN.replace("é", "e\u0301"),
     "bom": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.encode("utf-16"),
     "cp1252": CLEAN.encode("cp1252"),

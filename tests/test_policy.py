@@ -36,7 +36,7 @@ def test_a_seed_repeats_and_a_state_can_be_used_twice():
     model = random_model(logs)
     values = ActionValues(model.encoder.belief_size, 5, 6, 4)
     values.table.data[:, 5] = 100
-    policy = Policy(model, Rule(values))
+    policy = Policy(model, Rule(values, logs.schema.action_shape))
     seen = {name: column[:200] for name, column in logs.columns.items()}
     first, state = policy.act(seen, policy.start(200, seed=1))
     assert set(first["a"]) == {"on"}

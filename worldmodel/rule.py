@@ -11,6 +11,18 @@ TOLL_SHARE = 0.8
 """The most of a gain that the toll may take. The rest keeps a gradient alive."""
 
 
+def average_out(
+    q: Tensor, practice: Tensor, shape: tuple[int, ...], columns: list[int]
+) -> tuple[Tensor, Tensor]:
+    """[B, A] each: an action's value and probability when practice chooses these columns."""
+    if not columns:
+        return q, practice
+    axes, grid = [1 + column for column in columns], practice.clamp(min=1e-12).unflatten(1, shape)
+    total = grid.sum(axes, keepdim=True)
+    mean = (grid * q.unflatten(1, shape)).sum(axes, keepdim=True) / total
+    return mean.expand_as(grid).flatten(1), total.expand_as(grid).flatten(1)
+
+
 class Rule(nn.Module):
     """pi(a) is proportional to practice(a) * exp(trust * advantage(a) / temperature).
 
@@ -24,14 +36,23 @@ class Rule(nn.Module):
     rare: Tensor
     """An action that practice takes less often than this is hardly credited with any gain."""
     trust: Tensor
-    """From 0 to 1: how much of the advantages the validation logs bear out."""
+    """From 0 to 1: how surely the validation logs bear the advantages out."""
+    left: Tensor
+    """[action columns] True for those left to practice, since they showed no effect."""
 
-    def __init__(self, values: ActionValues, temperature: float = 1.0, rare: float = 0.0) -> None:
+    def __init__(
+        self,
+        values: ActionValues,
+        action_shape: tuple[int, ...],
+        temperature: float = 1.0,
+        rare: float = 0.0,
+    ) -> None:
         super().__init__()
-        self.values = values
+        self.values, self.action_shape = values, action_shape
         self.register_buffer("temperature", torch.tensor(temperature))
         self.register_buffer("rare", torch.tensor(rare))
         self.register_buffer("trust", torch.tensor(1.0))
+        self.register_buffer("left", torch.zeros(len(action_shape), dtype=torch.bool))
 
     def forward(self, at: Situation) -> Tensor:
         """[B, A] Action probabilities."""
@@ -40,11 +61,12 @@ class Rule(nn.Module):
     def tilt(self, q: Tensor, practice: Tensor, soften: float = 1.0) -> Tensor:
         """[B, A] Log-probabilities given action values q, at `soften` times the temperature."""
         practice = practice.clamp(min=1e-12)
+        q, usual = average_out(q, practice, self.action_shape, self.left.nonzero()[:, 0].tolist())
         advantage = q - (practice * q).sum(-1, keepdim=True)
-        support = 1 / (1 + (self.rare / practice).square())
-        # Committing to an action gives its importance ratio a variance of 1 / practice - 1.
-        toll = TOLL * self.temperature * (1 / practice - 1)
+        support = 1 / (1 + (self.rare / usual).square())
+        # Committing to an action gives its importance ratio a variance of 1 / usual - 1.
+        toll = TOLL * self.temperature * (1 / usual - 1)
         gain = advantage - torch.minimum(TOLL_SHARE * advantage, toll)
         credited = torch.where(advantage > 0, gain * support, advantage)
-        scores = self.trust * credited / (soften * self.temperature)
+        scores = credited * (self.trust / (soften * self.temperature))
         return (practice.log() + scores).log_softmax(-1)

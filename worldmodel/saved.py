@@ -86,7 +86,9 @@ def load_values(path: Path, model: WorldModel, prefix: str) -> ActionValues:
 
 
 def load_rule(folder: Path, model: WorldModel) -> Rule:
-    rule = Rule(load_values(folder / "rule.safetensors", model, "values."))
+    rule = Rule(
+        load_values(folder / "rule.safetensors", model, "values."), model.schema.action_shape
+    )
     read_weights(folder / "rule.safetensors", rule)
     return rule
 

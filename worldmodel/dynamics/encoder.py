@@ -13,6 +13,7 @@ from worldmodel.logs.schema import Schema
 from worldmodel.networks import mlp, zeroed
 
 CLOCK_SIZE = 3
+WINDOW = 64
 
 
 class State(NamedTuple):
@@ -65,12 +66,24 @@ class Encoder(nn.Module):
         """The state at every row: the same as `observe` step by step, in one pass."""
         known = self.layout.filled(episodes)
         seen = self.embed(self.layout.inputs(known))
-        # Packed order: by step, and within a step the longest episode first. Nothing is padded.
-        rank = episodes.lengths.argsort(descending=True, stable=True).argsort()
-        order = (episodes.step * len(episodes) + rank[episodes.episode]).argsort()
-        inputs = (seen + self.action(episodes.previous_action)).index_select(0, order)
-        memory = self.core(PackedSequence(inputs, episodes.step.bincount()))[0].data
-        return self._state(seen, memory.index_select(0, order.argsort()), known, episodes.step)
+        inputs = seen + self.action(episodes.previous_action)
+        return self._state(seen, self._remember(inputs, episodes), known, episodes.step)
+
+    def _remember(self, inputs: Tensor, episodes: Episodes) -> Tensor:
+        """[N, M] The memory at every row. Training cuts long episodes into parallel windows."""
+        starts = episodes.step == 0
+        if self.training:
+            # At a random phase, so that no step is always seen with a cold memory.
+            phase = torch.randint(WINDOW, (len(episodes),))[episodes.episode]
+            is_long = episodes.lengths[episodes.episode] > WINDOW
+            starts = starts | is_long & (episodes.step % WINDOW == phase)
+        run = starts.cumsum(0) - 1
+        position = torch.arange(len(run)) - starts.nonzero()[run, 0]
+        # Packed order: by position, and then the longest run first. Nothing is padded.
+        rank = run.bincount().argsort(descending=True, stable=True).argsort()
+        order = (position * len(rank) + rank[run]).argsort()
+        packed = PackedSequence(inputs.index_select(0, order), position.bincount())
+        return self.core(packed)[0].data.index_select(0, order.argsort())
 
     def _state(self, seen: Tensor, memory: Tensor, known: Row, step: Tensor) -> State:
         summary = nn.functional.layer_norm(seen + self.recall(memory), seen.shape[1:])

@@ -30,7 +30,7 @@ def text(column: pl.Series) -> pl.Series:
     """Trimmed text, null where blank. A whole number is spelled alike whatever its type."""
     if column.dtype.is_float():
         column = column.fill_nan(None).cast(pl.String).str.strip_suffix(".0")
-    trimmed = column.cast(pl.String).str.strip_chars()
+    trimmed = column.cast(pl.String).str.strip_chars().str.normalize("NFC")
     return trimmed.set(trimmed.str.to_lowercase().is_in(BLANK).fill_null(False), None)
 
 

@@ -17,6 +17,7 @@ from worldmodel.logs.table import Sheet, Table, plain
 
 log = logging.getLogger(__name__)
 LINES_ABOVE_HEADER = 50
+BETWEEN_CELLS = re.compile(r'[,;|\t"]')
 
 
 def read_table(pattern: str, wanted: list[str], decimal: str | None = None) -> Table:
@@ -55,10 +56,9 @@ def _read_text(path: Path, wanted: list[str]) -> Sheet:
         raise InputError(f"{path}: the file is empty. It needs a header and a row for each step.")
 
     lines = re.sub(r"\r+\n?", "\n", content).split("\n", LINES_ABOVE_HEADER)
-    names = [re.compile(rf"(?<![^\W_]){re.escape(plain(name))}(?![^\W_])") for name in wanted]
-    matches = [
-        sum(bool(n.search(plain(line))) for n in names) for line in lines[:LINES_ABOVE_HEADER]
-    ]
+    names = {plain(part) for name in wanted for part in BETWEEN_CELLS.split(name)}
+    top = (map(plain, BETWEEN_CELLS.split(line)) for line in lines[:LINES_ABOVE_HEADER])
+    matches = [len(names.intersection(parts)) for parts in top]
     above = matches.index(max(matches))
     sniffer = csv.Sniffer()
     sniffer.preferred = ["\t", ";", "|", ","]

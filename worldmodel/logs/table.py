@@ -3,6 +3,7 @@
 import difflib
 import logging
 import re
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NoReturn
@@ -24,8 +25,8 @@ EITHER = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
 
 
 def plain(name: str) -> str:
-    """A column's name without its letter case or its choice of spaces and underscores."""
-    return re.sub(r"[\s_]+", "_", name.strip().casefold())
+    """A column's name without its letter case, spaces and underscores."""
+    return re.sub(r"[\s_]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 @dataclass
