@@ -16,8 +16,8 @@ import numpy as np
 import worldmodel
 from worldmodel import processes, saved
 from worldmodel.pipeline.config import load_config
+from worldmodel.pipeline.truth import true_value
 from worldmodel.policy import Policy
-from worldmodel.processes.rollouts import returns
 
 GRADIENT = {"controller.class_path": "PolicyGradient"}
 SETUPS = {
@@ -57,8 +57,8 @@ def measure(preset: str, overrides: dict, seed: int, out: Path) -> dict:
     if not (score := out / "before_finetune.json").exists():
         model = saved.load_model(out / "model")
         policy = Policy(model, saved.load_rule(out / "controller", model))
-        earned = returns(processes.make(preset, 40_000), policy, 1.0, seed=2**31 + seed)
-        score.write_text(json.dumps(earned.mean()))
+        scored = true_value(load_config(out / "config.yaml", {}), policy)
+        score.write_text(json.dumps(scored["true_value"]))
     return worldmodel.load(out).results | {"before": json.loads(score.read_text())}
 
 

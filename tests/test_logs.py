@@ -12,7 +12,7 @@ from toys import messy_logs, read
 
 from worldmodel import InputError
 from worldmodel.logs.episodes import UNKNOWN
-from worldmodel.logs.schema import ActionColumn
+from worldmodel.logs.schema import ActionColumn, Feature
 from worldmodel.logs.splits import split_by_group
 from worldmodel.logs.summary import summarise
 
@@ -174,6 +174,11 @@ def test_only_training_rows_shape_the_schema():
     held_out = ~np.isin(range(200), before.splits["train"])
     table |= {"x": table["x"] + 100 * held_out, "a": table["a"] + 100 * held_out}
     assert read(table, actions={"a": {"bins": 4}}).schema == before.schema
+
+
+def test_a_column_that_training_never_measured_stays_missing():
+    feature = Feature.fit(pl.Series("lab", [None, None], dtype=pl.Float64), "observation")
+    assert np.isnan(feature.encode(pl.Series([250.0]))).all()
 
 
 def test_annotations_land_on_the_decision_of_their_action(tmp_path):

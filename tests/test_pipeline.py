@@ -16,7 +16,8 @@ from worldmodel.dynamics.training import FitModel
 from worldmodel.logs.config import DataConfig
 from worldmodel.logs.reading import read_logs
 from worldmodel.pipeline.cli import main
-from worldmodel.pipeline.config import read_yaml, to_yaml
+from worldmodel.pipeline.config import load_config, read_yaml, to_yaml
+from worldmodel.pipeline.runner import run_stages
 
 QUICK = {stage: {"trainer": {"max_steps": 6}} for stage in ("model", "controller", "finetune")}
 
@@ -132,6 +133,7 @@ def test_a_folder_of_the_users_own_is_never_replaced(capsys):
         ("--finetune.learning_rat=1", "learning_rat"),
         ("--controller.trainer.max_epoch=1", "max_epoch"),
         ("--controller.class_path=Nothing", "Nothing"),
+        ("--finetune.trainer.max_epochs=0", "1 or more"),
         ("--model.width=-1", "width"),
         ("--model.trainer.devices=2", "one CPU process"),
         ("--data.actions.drug={low:0}", "data.actions.drug"),
@@ -192,6 +194,15 @@ def test_a_preset_runs_on_its_simulated_file(capsys, preset, name):
     assert -1 < json.loads(Path("a/results.json").read_text())["true_value"] < 0.876
 
 
+@pytest.mark.parametrize(
+    "change", [{"data.reward": "reward - vasopressor"}, {"data.horizon": None}]
+)
+def test_no_true_value_is_given_for_another_question(tmp_path, change):
+    quick = {f"{stage}.trainer.max_steps": 2 for stage in QUICK} | {"process.episodes": 100}
+    run_stages(load_config("sepsis", quick | change), tmp_path)
+    assert "true_value" not in worldmodel.load(tmp_path).results
+
+
 def test_the_report_is_self_contained_and_names_stay_text(tmp_path):
     name = "<script>alert(1)</script> $\\frac$"
     table = clinic_table(80).rename({"drug": name, "level": f"{name}2"})
@@ -210,11 +221,16 @@ def test_one_step_episodes_have_no_prediction_to_score(tmp_path):
     assert results["policy"]["value"] is not None
 
 
-def test_the_documented_icu_config_runs_on_real_stays(shared, tmp_path):
-    manual = (Path(__file__).parents[1] / "README.md").read_text()
-    (tmp_path / "stays.yaml").write_text(re.search(r"```yaml\n(.*?)```", manual, re.S)[1])
-    shutil.copy(shared / "data/mimic3_demo/stays_4h.csv", tmp_path / "stays.csv")
-    results = worldmodel.run(tmp_path / "stays.yaml", out=tmp_path / "run").results
+def test_the_readme_runs_on_real_stays(shared, tmp_path, monkeypatch):
+    readme = (Path(__file__).parents[1] / "README.md").read_text()
+    blocks = dict(re.findall(r"```(yaml|python)\n(.*?)```", readme, re.S))
+    monkeypatch.chdir(tmp_path)
+    Path("stays.yaml").write_text(blocks["yaml"])
+    shutil.copy(shared / "data/mimic3_demo/stays_4h.csv", "stays.csv")
+    assert command("run stays.yaml --out runs/stays") == 0
+    results = worldmodel.load("runs/stays").results
     assert results["verdict"] == "inconclusive"
     assert "too small" in results["reasons"][0]
-    assert results["reasons"][0] in (tmp_path / "run/report.html").read_text()
+    assert results["reasons"][0] in Path("runs/stays/report.html").read_text()
+    exec(blocks["python"], names := {})
+    assert set(names["action"]) == {"max_dose_vaso", "input_4hourly"}

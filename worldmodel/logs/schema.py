@@ -60,6 +60,8 @@ class Feature(BaseModel):
             feature.std = float(values.std()) if np.ptp(values) else 1.0
             if column.drop_nulls().n_unique() <= min(MOST_LEVELS, len(values) // 10):
                 feature.levels = np.unique(values).tolist()
+        else:
+            feature.std = 0.0
         return feature
 
     @property
@@ -72,6 +74,8 @@ class Feature(BaseModel):
         if self.categories:
             return codes(column, self.categories)
         values = column.to_numpy()
+        if not self.std:  # Training never saw a value, so no weight knows what one means.
+            return np.full(len(values), np.nan)
         if not self.levels:
             return np.clip((values - self.mean) / self.std, -CLIP, CLIP)
         levels = np.array(self.levels)

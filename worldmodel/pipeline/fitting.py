@@ -108,6 +108,14 @@ class Fitting:
                 f"{source}, section {stage}: this version trains in one CPU process. "
                 "Remove trainer.accelerator and trainer.devices."
             )
+        limits = [
+            n for n in (self.trainer.max_epochs, self.trainer.max_steps) if n not in (None, -1)
+        ]
+        if not limits or 0 in limits or self.trainer.limit_train_batches == 0:
+            raise InputError(
+                f"{source}, section {stage}: the learning rate needs an end to cool towards. "
+                "Set trainer.max_epochs or trainer.max_steps to 1 or more."
+            )
         resolved = read_yaml(cli.parser.dump(cli.config), source)["model"]
         self.resolved = {
             "class_path": resolved["class_path"],

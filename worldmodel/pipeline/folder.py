@@ -57,6 +57,8 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             with FileLock(self.path / ".lock", timeout=0):
+                for leftover in self.path.glob(".partial-*"):
+                    shutil.rmtree(leftover)
                 yield
         except Timeout:
             raise InputError(f"{self.path} is in use by another command. Wait for it.") from None

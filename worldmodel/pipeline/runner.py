@@ -37,6 +37,8 @@ def run_stages(
     _refuse_unlearnable(config, logs)
     resolved = config.model_dump(exclude_none=True, exclude={"provenance"})
     resolved |= {stage: fitting.resolved for stage, fitting in fittings.items()}
+    if frame is not None:
+        resolved["data"].pop("path", None)
     data_hash = logs.digest()
 
     with folder.locked():

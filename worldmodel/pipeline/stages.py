@@ -11,18 +11,16 @@ from evaluation.examiner import Examiner
 from evaluation.judge import judge, without_interval
 from evaluation.report import render_report
 from evaluation.rollout import imagined_returns
-from worldmodel import processes, saved
+from worldmodel import saved
 from worldmodel.beliefs import Beliefs
 from worldmodel.dynamics.diagnostics import forecast
 from worldmodel.dynamics.model import WorldModel
 from worldmodel.logs.reading import Logs
 from worldmodel.pipeline.config import Config
 from worldmodel.pipeline.fitting import Fitting
-from worldmodel.policy import Policy
-from worldmodel.processes.rollouts import returns
+from worldmodel.pipeline.truth import true_value
 
 log = logging.getLogger(__name__)
-SCORING_EPISODES = 40_000
 
 
 @dataclass
@@ -85,19 +83,10 @@ class Stages:
         if run.stage == "finetune":
             outcome = saved.read_json(self.folder / "finetune" / "outcome.json")
             results["finetune"] = {key: outcome[key] for key in outcome if key != "format"}
-        results |= self._truth(run.policy)
+        results |= true_value(config, run.policy)
         page = render_report(results, model.schema, evidence, forecasts)
         (scratch / "report.html").write_text(page, encoding="utf-8")
         saved.write_json(scratch / "results.json", results)
-
-    def _truth(self, policy: Policy) -> dict[str, float]:
-        """Only scoring: it runs after every weight and the verdict are fixed."""
-        config = self.config
-        if config.process is None:
-            return {}
-        env = processes.make(config.process.name, SCORING_EPISODES)
-        earned = returns(env, policy, config.discount, seed=2**31 + (config.seed or 0))
-        return {"true_value": earned.mean(), "true_value_error": earned.std() / len(earned) ** 0.5}
 
 
 NO_PREDICTION = {

@@ -38,12 +38,15 @@ def log_episodes(env: ProcessEnv, policy: NDArray, seed: int) -> pl.DataFrame:
 
 
 def returns(env: ProcessEnv, policy: "Policy", discount: float, seed: int) -> NDArray:
-    """The return of one episode in each environment, played through the deployed `act`."""
+    """The return of one episode in each environment, played through the deployed `act`.
+
+    It is NaN if the process cuts the episode before the policy's horizon.
+    """
     obs, _ = env.reset(seed=seed)
     choices = env.process.actions
     state = policy.start(env.num_envs, seed=seed)
     alive, total = np.arange(env.num_envs), np.zeros(env.num_envs)
-    for step in range(min(policy.schema.horizon or env.process.max_steps, env.process.max_steps)):
+    for step in range(env.process.max_steps):
         advice, state = policy.act({name: values[alive] for name, values in obs.items()}, state)
         parts = [advice[name].astype(int) for name in choices]
         action = np.zeros(env.num_envs, dtype=int)
@@ -51,7 +54,8 @@ def returns(env: ProcessEnv, policy: "Policy", discount: float, seed: int) -> ND
         obs, reward, terminated, _, _ = env.step(action)
         total[alive] += discount**step * reward[alive]
         going = ~terminated[alive]
-        if not going.any():
-            break
+        if not going.any() or step + 1 == policy.schema.horizon:
+            return total
         alive, state = alive[going], state.keep(going)
+    total[alive] = np.nan
     return total
