@@ -19,7 +19,7 @@ def to_series(name: str, values: Any) -> pl.Series:
     """A column from a list, an array, a tensor, or a pandas or polars series."""
     if isinstance(values, pl.Series):
         return values.rename(name)
-    array = np.atleast_1d(np.asarray(values, dtype=object if isinstance(values, list) else None))
+    array = np.atleast_1d(np.asarray(values))
     if array.dtype != object:
         return pl.Series(name, array)
     # Mixed cells go through their text, in which None, NaN and pandas' NA are all known words.
@@ -37,11 +37,12 @@ def text(column: pl.Series) -> pl.Series:
 def numbers(column: pl.Series, decimal: str = ".") -> tuple[pl.Series, pl.Series]:
     """The column as Float64, and a mask of the cells that hold something but no finite number."""
     if column.dtype.is_numeric() or column.dtype == pl.Boolean:
-        values = column.cast(pl.Float64).fill_nan(None)
+        array = column.cast(pl.Float64).to_numpy()
+        values = pl.Series(column.name, array, nan_to_null=True)
         if column.dtype == pl.Float32:
             # Widening turns 0.08 into 0.0799999982, which would fall on the wrong side of an edge.
             values = values.round_sig_figs(7)
-        return values, values.is_infinite().fill_null(False)
+        return values, pl.Series(np.isinf(array))
     values = column.cast(pl.String).cast(pl.Float64, strict=False)
     if decimal == "." and values.null_count() == column.null_count():
         return numbers(values)
