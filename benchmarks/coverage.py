@@ -16,19 +16,30 @@ import polars as pl
 import torch
 
 import worldmodel
-from evaluation.behaviour import behaviour
+from evaluation.behaviour import behaviour, calibrate
+from evaluation.evidence import Evidence
 from evaluation.examiner import Examiner
-from evaluation.judge import judge
+from evaluation.judge import compare
+from worldmodel.beliefs import Beliefs
 from worldmodel.logs.reading import read_logs
 from worldmodel.pipeline import sources
 from worldmodel.pipeline.config import load_config
 from worldmodel.progress import track
 
 
+@torch.no_grad()
 def replicate(folder: Path, replications: int) -> dict[str, list]:
     run, config = worldmodel.load(folder), load_config(folder / "config.yaml", {})
     torch.manual_seed(0)
-    examiner = Examiner(run.model, run.rule, run.critic, sources.read(config), config.discount)
+    logs = sources.read(config)
+    examiner = Examiner(logs.episodes, [(run.model, logs.splits)], config.discount, run.critic)
+
+    def target(beliefs):
+        return beliefs.apply(run.rule)
+
+    (q,) = examiner.deflate(target, examiner.fit([target], run.critic))
+    fold = examiner.folds[0]
+    calibration = calibrate(fold.validation)
     process = config.process.model_copy(update={"episodes": run.results["test"]["episodes"]})
     found = defaultdict(list)
     for replication in track(range(replications), folder.name):
@@ -39,14 +50,13 @@ def replicate(folder: Path, replications: int) -> dict[str, list]:
         episodes = replace(
             fresh.episodes, obs=schema.encode(columns), action=schema.encode_actions(columns)
         )
-        logged = examiner.evidence(episodes)
-        unknown = replace(logged.logs, episodes=replace(logged.episodes, propensity=None))
-        estimated = replace(
-            logged, logs=unknown, behaviour=behaviour(unknown, examiner.calibration)
-        )
-        for name, evidence in [("logged", logged), ("estimated", estimated)]:
-            results = judge(evidence, resamples=500, seed=replication)
-            policy, truth = results["policy"], run.results["true_value"]
+        logged = Beliefs.of(run.model, episodes, config.discount)
+        estimated = replace(logged, episodes=replace(logged.episodes, propensity=None))
+        values = logged.apply(q)[:, 0], logged.apply(fold.logged_q)[:, 0]
+        for name, beliefs in [("logged", logged), ("estimated", estimated)]:
+            evidence = Evidence(beliefs, target(beliefs), behaviour(beliefs, calibration), *values)
+            results = compare(evidence, resamples=500, seed=replication)
+            policy, truth = results, run.results["true_value"]
             covered = policy["low"] is not None and policy["low"] <= truth <= policy["high"]
             verdicts = [results["verdict"] == verdict for verdict in ("better", "worse")]
             found[name].append([covered, *verdicts, policy["value"] - truth, policy["ess"]])

@@ -45,6 +45,11 @@ class Trajectories:
         return self.reward @ self.discounts
 
     @cached_property
+    def surprise(self) -> Tensor:
+        """How much better each step went than Q expected: the temporal-difference error."""
+        return self.reward - self.q + self.discount * F.pad(self.v[:, 1:], (0, 1))
+
+    @cached_property
     def log_weight(self) -> Tensor:
         return self.log_ratio.cumsum(dim=1)
 
@@ -96,8 +101,7 @@ def dr(x: Trajectories, counts: Tensor | None = None) -> Tensor:
 def wdr(x: Trajectories, counts: Tensor | None = None) -> Tensor:
     """Weighted doubly robust: DR with each step's weights divided by their mean."""
     # The next step's value carries this step's weight, so one weighted mean serves both.
-    error = x.reward - x.q + x.discount * F.pad(x.v[:, 1:], (0, 1))
-    correction = weighted_mean(error, x.relative_weight, counts) @ x.discounts
+    correction = weighted_mean(x.surprise, x.relative_weight, counts) @ x.discounts
     return weighted_mean(x.v[:, 0], None, counts) + correction
 
 

@@ -6,7 +6,6 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from evaluation import counterfactual
 from evaluation.estimators import Trajectories, effective_size
 from worldmodel.beliefs import Beliefs
 from worldmodel.errors import InputError
@@ -22,7 +21,7 @@ def refuse_if_too_ragged(episodes: Episodes) -> None:
     longest = int(episodes.lengths.max())
     if len(episodes) * longest > MOST_CELLS:
         raise InputError(
-            f"The test split has {len(episodes):,} episodes and its longest has {longest:,} steps. "
+            f"There are {len(episodes):,} episodes to evaluate, of up to {longest:,} steps. "
             f"Evaluation takes at most {MOST_CELLS:,} for their product: set a data.horizon."
         )
 
@@ -39,7 +38,6 @@ class Evidence:
     """Of the policy."""
     logged_q: Tensor
     """Of logged practice."""
-    annotations_follow_logged: bool = True
 
     @property
     def episodes(self) -> Episodes:
@@ -130,26 +128,3 @@ class Evidence:
             v=pad(own, own),
             discount=self.logs.discount,
         )
-
-    def counterfactual(self, x: Trajectories) -> tuple[Tensor, Tensor]:
-        """[E] each: the C-PDIS return and weight of each of the policy's episodes `x`."""
-        episodes, n = self.episodes, self.episodes.n_rows
-        ratio, annotated, mass = x.log_ratio.exp(), *[torch.zeros_like(x.reward)] * 2
-        if episodes.annotations is not None:
-            notes, action = episodes.annotations.double(), episodes.action.clamp(min=0)
-            if self.annotations_follow_logged:
-                notes = notes + (self.q - self.logged_q)[:n]
-            shares = counterfactual.equal_shares(action, notes)
-            # Each early step is a kind of its own. Later ones are too few, and are pooled.
-            kind = torch.where(episodes.step < 8, episodes.step, 5 + episodes.step.log2().long())
-            kind = kind.masked_fill(~self.followed, -1)
-            augmented = counterfactual.augmented_behaviour(self.behaviour, action, shares, kind)
-            given = self.policy[:n].double(), augmented, shares, action
-            own, total = counterfactual.step_terms(*given, notes)
-            _, weight = counterfactual.step_terms(*given, notes.isfinite().double())
-            ratio, annotated, mass = (
-                episodes.pad(torch.where(self.followed, part, fill), fill)
-                for part, fill in ((own, 1.0), (total, 0.0), (weight, 0.0))
-            )
-        returns = counterfactual.c_pdis_returns(ratio, x.reward, annotated, x.discount)
-        return returns, counterfactual.c_pdis_weights(ratio, mass)

@@ -6,12 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from evaluation.annotations import Notes, c_pdis_episodes
+from evaluation.confounding import overturning_strength
 from evaluation.estimators import ESTIMATORS, Trajectories, effective_size, wdr, weighted_mean
 from evaluation.evidence import Evidence
 from evaluation.intervals import Interval, Statistic, bootstrap
 from evaluation.verdict import FEWEST_EFFECTIVE, Findings, decide
+from worldmodel.networks import pick
 
 PRIMARY = "wdr"
+RIVALS = ("wis", "cwpdis")
 NO_INTERVAL = "No interval: resampling the test episodes would not show the error of the fit."
 NO_SUPPORT = "Too few test groups carry weight under this estimator."
 
@@ -48,48 +52,65 @@ def imputed_share(evidence: Evidence) -> float:
     return float((usual * size.isnan()).sum() / usual.sum().clamp(min=1e-30))
 
 
-def judge(evidence: Evidence, resamples: int = 2000, seed: int = 0) -> dict[str, Any]:
-    """The part of `results.json` that compares the policy with logged practice."""
-    episodes, x = evidence.episodes, evidence.trajectories()
-    returns = evidence.logged_returns
+def _assess(
+    evidence: Evidence, x: Trajectories, others: dict[str, Statistic], resamples: int, seed: int
+) -> tuple[Findings, dict[str, Interval]]:
+    """The findings, and the intervals of logged practice and of each of the `others`."""
+    episodes, returns = evidence.episodes, evidence.logged_returns
     logged = partial(weighted_mean, returns, None)
-    c_returns, c_weights = evidence.counterfactual(x)
+    compared: dict[str, Statistic] = {n: partial(ESTIMATORS[n], x) for n in (PRIMARY, *RIVALS)}
+    compared["handed back"] = partial(wdr, evidence.trajectories(handed_back=True))
 
-    def less_logged(statistic: Statistic) -> Statistic:
+    def gain(statistic: Statistic) -> Statistic:
         return lambda counts: statistic(counts) - logged(counts)
 
-    estimators: dict[str, Statistic] = {name: partial(f, x) for name, f in ESTIMATORS.items()}
-    estimators["c_pdis"] = partial(weighted_mean, c_returns, None)
-    handed_back = partial(wdr, evidence.trajectories(handed_back=True))
-    statistics: dict[str, Statistic] = {
-        **estimators,
-        **{f"{name} gain": less_logged(estimators[name]) for name in (PRIMARY, "wis", "cwpdis")},
-        "handed back": handed_back,
-        "handed back gain": less_logged(handed_back),
-        "logged": logged,
-    }
+    gains = {f"{name} gain": gain(statistic) for name, statistic in compared.items()}
+    statistics = others | compared | gains | {"logged": logged}
     found = bootstrap(statistics, episodes.group, resamples, seed)
     found[PRIMARY] = found[PRIMARY].widened(found["handed back"])
-
-    whole, rewarded = float(effective_size(x.relative_weight[:, -1])), rewarded_size(x)
-    sizes = dict.fromkeys(estimators, rewarded) | {"is": whole, "wis": whole}
-    sizes["c_pdis"] = float(effective_size(c_weights / c_weights.max()))
-    rivals = [name for name in ("wis", "cwpdis") if sizes[name] >= FEWEST_EFFECTIVE]
-    change = (evidence.policy - evidence.logs.practice)[: episodes.n_rows]
+    sizes, change = _sizes(x), (evidence.policy - evidence.logs.practice)[: episodes.n_rows]
     findings = Findings(
         policy=found[PRIMARY],
         difference=found[f"{PRIMARY} gain"].widened(found["handed back gain"]),
         trusting=found[f"{PRIMARY} gain"],
-        rivals={name: found[f"{name} gain"] for name in rivals},
+        rivals={n: found[f"{n} gain"] for n in RIVALS if sizes[n] >= FEWEST_EFFECTIVE},
         groups=len(episodes.group.unique()),
-        ess=rewarded,
+        ess=sizes[PRIMARY],
         unsupported=unsupported_actions(evidence, x, _rare(evidence)),
         imputed=imputed_share(evidence),
         return_range=(float(returns.min()), float(returns.max())),
         departure=float(change.abs().sum(-1).mean() / 2),
     )
+    return findings, found
+
+
+def _sizes(x: Trajectories) -> dict[str, float]:
+    whole = float(effective_size(x.relative_weight[:, -1]))
+    return dict.fromkeys(ESTIMATORS, rewarded_size(x)) | {"is": whole, "wis": whole}
+
+
+def compare(evidence: Evidence, resamples: int = 2000, seed: int = 0) -> dict[str, Any]:
+    """A policy's value and verdict by the primary estimator alone."""
+    findings, _ = _assess(evidence, evidence.trajectories(), {}, resamples, seed)
+    return _plain(findings.policy) | {"ess": findings.ess, "verdict": decide(findings)[0]}
+
+
+def judge(
+    evidence: Evidence, notes: Notes | None = None, resamples: int = 2000, seed: int = 0
+) -> dict[str, Any]:
+    """The part of `results.json` that compares the policy with logged practice."""
+    episodes, x = evidence.episodes, evidence.trajectories()
+    c_returns, c_weights = c_pdis_episodes(evidence, x, notes)
+    estimators: dict[str, Statistic] = {name: partial(f, x) for name, f in ESTIMATORS.items()}
+    estimators["c_pdis"] = partial(weighted_mean, c_returns, None)
+    findings, found = _assess(evidence, x, estimators, resamples, seed)
     verdict, reasons = decide(findings)
+    sizes = _sizes(x) | {"c_pdis": float(effective_size(c_weights / c_weights.max()))}
     estimates = {name: _plain(found[name]) | {"ess": sizes[name]} for name in estimators}
+    strength = None
+    if verdict == "better" and findings.difference.low is not None:
+        propensity = episodes.pad(pick(evidence.behaviour, episodes.action), 1.0)
+        strength = overturning_strength(x, propensity, findings.difference.low)
     return {
         "verdict": verdict,
         "reasons": reasons,
@@ -97,12 +118,13 @@ def judge(evidence: Evidence, resamples: int = 2000, seed: int = 0) -> dict[str,
         "policy": estimates[PRIMARY] | {"estimator": PRIMARY},
         "difference": _plain(findings.difference),
         "estimates": estimates | {"fqe": without_interval(evidence.value[episodes.first_rows])},
+        "confounding": strength,
         "test": {
             "groups": findings.groups,
             "episodes": len(episodes),
             "decisions": episodes.n_rows,
             "propensities": "estimated" if episodes.propensity is None else "logged",
-            "annotations": 0 if (a := episodes.annotations) is None else int(a.isfinite().sum()),
+            "annotations": int(notes.values[episodes.source].isfinite().sum()) if notes else 0,
             "cut_share": evidence.cut_share,
             "steps_followed": evidence.steps_followed,
             "imputed_share": findings.imputed,

@@ -1,26 +1,33 @@
 """The learned model's own opinion of a policy. It is shown, and never decides the verdict."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from worldmodel.beliefs import Beliefs
+from worldmodel.dynamics.encoder import State
 from worldmodel.dynamics.model import WorldModel
-from worldmodel.networks import sample, take
-from worldmodel.rule import Rule
+from worldmodel.networks import take
 from worldmodel.simulator import Simulator
 
 LONGEST = 2000
 
 
 @torch.no_grad()
-def imagined_returns(model: WorldModel, rule: Rule, logs: Beliefs, n: int = 4000) -> Tensor:
-    """[n] Returns in the model, from the logged first steps."""
+def imagined_returns(
+    model: WorldModel, choose: Callable[[State, Tensor], Tensor], logs: Beliefs, n: int = 4000
+) -> Tensor:
+    """[n] Returns in the model from logged first steps.
+
+    `choose` gives the actions of the rollouts still running, from their states and indices.
+    """
     episodes, simulator = logs.episodes, Simulator(model)
     row = episodes.first_rows[torch.randperm(max(n, len(episodes)))[:n] % len(episodes)]
     state, alive, total = take(logs.state, row), torch.arange(n), torch.zeros(n)
     for _ in range(model.schema.horizon or LONGEST):
         row = row + ~episodes.is_last[row]
-        step = simulator.imagine(state, sample(rule(model.situation(state))), episodes.obs[row])
+        step = simulator.imagine(state, choose(state, alive), episodes.obs[row])
         total[alive] += step.reward
         # Stopping with chance 1 - discount has the mean of discounting, and ends sooner.
         going = (torch.rand(len(alive)) < logs.discount * (1 - step.end)).nonzero()[:, 0]

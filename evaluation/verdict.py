@@ -56,7 +56,7 @@ def _doubts(found: Findings) -> list[str]:
     elif sign == 0 and found.trusting.sign != 0:
         doubts.append(
             "The difference depends on estimates of what would follow where logs are cut or stop "
-            "following the policy. More or longer logs would help, or a higher controller.caution."
+            "following the policy. More or longer logs would help, or a policy nearer to practice."
         )
     elif sign == 0:
         doubts.append(
@@ -66,7 +66,7 @@ def _doubts(found: Findings) -> list[str]:
     if found.ess < FEWEST_EFFECTIVE:
         doubts.append(
             f"The estimate rests on {found.ess:.0f} effective episodes, and a verdict needs "
-            f"{FEWEST_EFFECTIVE}. More episodes would help, or a higher controller.caution."
+            f"{FEWEST_EFFECTIVE}. More episodes would help, or a policy nearer to practice."
         )
     if found.unsupported > MOST_UNSUPPORTED:
         doubts.append(

@@ -7,15 +7,18 @@ import pytest
 import torch
 from toys import random_model, read
 
+from evaluation.annotations import Notes, as_examples, log_need, most_needed
 from evaluation.behaviour import behaviour, calibrate
-from evaluation.estimators import pdis, wdr
+from evaluation.confounding import overturning_strength
+from evaluation.estimators import Trajectories, pdis, wdr
 from evaluation.evidence import Evidence
-from evaluation.fqe import fit_q
+from evaluation.examiner import Fold, _deflated
+from evaluation.fqe import FreshValues, fit_q
 from evaluation.intervals import Interval
 from evaluation.judge import judge
+from evaluation.targets import fixed
 from evaluation.verdict import Findings, decide
 from worldmodel.beliefs import Beliefs
-from worldmodel.networks import ActionValues
 
 TARGET = torch.tensor([0.2, 0.8])
 
@@ -111,29 +114,94 @@ def test_actions_that_practice_never_takes_rule_out_a_verdict():
     assert results["verdict"] == "inconclusive"
 
 
+def exact_notes(logs, chance=0.8):
+    notes = exact_q(logs, chance)[: logs.episodes.n_rows]
+    return notes.scatter(1, logs.episodes.action[:, None], torch.nan)
+
+
 @pytest.mark.parametrize(("share", "tolerance"), [(1.0, 1e-6), (0.3, 0.1)])
 @pytest.mark.parametrize("follow_logged", [True, False])
-def test_annotations_feed_c_pdis_and_never_the_verdict(share, tolerance, follow_logged):
+def test_annotations_feed_c_pdis(share, tolerance, follow_logged):
     logs = coin_logs()
-    episodes, plain = logs.episodes, judge(evidence_of(logs))
-    notes = exact_q(logs, 0.5 if follow_logged else 0.8)[: episodes.n_rows]
-    notes = notes.scatter(1, episodes.action[:, None], torch.nan)
-    notes[torch.rand(len(notes)) >= share] = torch.nan
-    annotated = replace(logs, episodes=replace(episodes, annotations=notes))
-    results = judge(evidence_of(annotated, annotations_follow_logged=follow_logged))
-    assert results["estimates"]["c_pdis"]["value"] == pytest.approx(3.2, abs=tolerance)
-    assert results["estimates"]["c_pdis"]["ess"] > plain["estimates"]["c_pdis"]["ess"]
-    assert results["policy"] == plain["policy"]
-    assert plain["estimates"]["c_pdis"]["value"] == pytest.approx(
-        plain["estimates"]["pdis"]["value"]
+    plain, values = (
+        judge(evidence_of(logs))["estimates"],
+        exact_notes(logs, 0.5 if follow_logged else 0.8),
     )
+    values[torch.rand(len(values)) >= share] = torch.nan
+    found = judge(evidence_of(logs), Notes(values, follow_logged))["estimates"]
+    assert found["c_pdis"]["value"] == pytest.approx(3.2, abs=tolerance)
+    assert found["c_pdis"]["ess"] > plain["c_pdis"]["ess"]
+    assert plain["c_pdis"]["value"] == pytest.approx(plain["pdis"]["value"])
 
 
-def test_fqe_learns_the_policy_values():
+def test_c_pdis_stays_unbiased_when_only_some_states_are_annotated():
+    """High x pays 5 more a step, and only steps with high x are annotated."""
+    x = np.random.default_rng(1).normal(size=16_000)
+    logs = coin_logs(4000, x=lambda _: x, r=lambda c: c["a"] + 5 * (x > 0))
+    high, left = torch.tensor(x > 0)[:, None], 3 - logs.episodes.step[:, None]
+    values = (exact_notes(logs) + 5 + 2.5 * left).masked_fill(~high, torch.nan)
+    found = judge(evidence_of(logs), Notes(values, follow_logged=False))["estimates"]["c_pdis"]
+    assert found["low"] < 3.2 + 10 < found["high"] < found["low"] + 1.2
+
+
+def test_imputation_completes_annotations_from_like_steps():
     logs = coin_logs()
-    blank = ActionValues(logs.situation.belief.shape[1], 5, 2, 128, logs.typical_value)
-    q = fit_q(logs, TARGET.expand_as(logs.practice), blank, "")(logs.situation)
-    assert (q - exact_q(logs, 0.8))[: logs.episodes.n_rows].abs().mean() < 0.05
+    values = exact_notes(logs)
+    values[torch.rand(len(values)) >= 0.1] = torch.nan
+    found = judge(evidence_of(logs), Notes(values, follow_logged=False, impute=True))
+    assert found["estimates"]["c_pdis"]["value"] == pytest.approx(3.2, abs=1e-6)
+
+
+def test_an_annotators_bias_is_kept_out_of_the_fitted_values():
+    logs = coin_logs()
+    q, notes = exact_q(logs, 0.8), Notes(exact_notes(logs) + 2, follow_logged=False)
+    examples = as_examples(notes, logs, TARGET.expand_as(q), q, q)
+    torch.testing.assert_close(examples.target[:, 0], q[examples.row, examples.action])
+
+
+def test_requests_go_where_a_certain_policy_first_leaves_the_logs():
+    logs = coin_logs(n=50)
+    policy, action = torch.tensor([0.0, 1.0]).expand_as(logs.practice), logs.episodes.action
+    need = log_need(logs, policy, behaviour(logs, (1, 0)))
+    row, asked = most_needed(logs, need, None, count=1000)
+    first_to_leave = (action.view(50, 4) == 0) & ((action.view(50, 4) == 0).cumsum(1) == 1)
+    assert sorted(row.tolist()) == first_to_leave.flatten().nonzero()[:, 0].tolist()
+    assert asked.unique().tolist() == [1]
+    assert logs.episodes.step[row].diff().max() == 0  # The heaviest weights come first.
+
+
+def test_confounding_strength_by_hand():
+    """At odds ratio 2, weights of 3/4 and 3/2 on surprises of 1 and -1 lower their mean by 3/8."""
+    reward, zeros = torch.tensor([[1.0], [-1.0]]), torch.zeros(2, 1)
+    x = Trajectories(zeros, reward, zeros, zeros, 1.0)
+    assert overturning_strength(x, zeros + 0.5, 3 / 8) == pytest.approx(2)
+    assert overturning_strength(x, zeros + 1, 3 / 8) is None
+
+
+def test_fqe_learns_several_policies_values_at_once():
+    logs = coin_logs()
+    policies = [TARGET.expand_as(logs.practice), logs.practice]
+    q = logs.apply(fit_q(FreshValues(logs, 2), logs, policies))
+    error = q - torch.stack([exact_q(logs, 0.8), exact_q(logs, 0.5)], dim=1)
+    assert error[: logs.episodes.n_rows].abs().mean() < 0.03
+
+
+@pytest.mark.parametrize("flattery", [1, 3])
+def test_validation_logs_deflate_values_that_flatter_the_policy(flattery):
+    logs = coin_logs()
+
+    def values(at, chance):
+        return (torch.tensor([0.0, 1.0]) + chance * (3 - logs.state.step[at.cell, None]))[:, None]
+
+    def flattering(at):
+        usual = values(at, 0.5).mean(-1, keepdim=True)
+        return usual + flattery * (values(at, 0.8) - usual)
+
+    points = torch.arange(len(logs.practice))
+    logs = replace(logs, situation=logs.situation._replace(cell=points))
+    fold = Fold(logs, logs, logs, None, lambda at: values(at, 0.5))
+    deflated = logs.apply(_deflated(fold, fixed(TARGET), flattering))[:, 0]
+    torch.testing.assert_close(deflated, exact_q(logs, 0.8), atol=0.03, rtol=0)
 
 
 def test_calibration_softens_an_overconfident_copy_of_practice():

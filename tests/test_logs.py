@@ -13,7 +13,7 @@ from toys import messy_logs, read
 from worldmodel import InputError
 from worldmodel.logs.episodes import UNKNOWN
 from worldmodel.logs.schema import ActionColumn, Feature
-from worldmodel.logs.splits import split_by_group
+from worldmodel.logs.splits import cross_fitting_folds, split_by_group
 from worldmodel.logs.summary import summarise
 
 NAN = math.nan
@@ -161,9 +161,19 @@ def test_each_bin_acts_as_a_dose_inside_itself(doses, bins):
 def test_splits_are_a_partition_that_keeps_groups_together(groups, seed):
     groups = np.array(groups)
     splits = split_by_group(groups, seed)
-    assert sorted(np.concatenate(list(splits.values()))) == list(range(len(groups)))
-    assert sum(len(set(groups[index])) for index in splits.values()) == len(set(groups))
-    assert len(splits["train"]) > 0
+    assert sorted(np.concatenate(splits)) == list(range(len(groups)))
+    assert sum(len(set(groups[index])) for index in splits) == len(set(groups))
+    assert len(splits.train) > 0
+
+
+@given(st.integers(6, 60), st.integers(2, 5), st.integers(0, 100))
+def test_folds_judge_every_episode_once_with_a_model_that_never_saw_its_group(n, folds, seed):
+    groups = np.repeat(range(n + 3 * folds), 2)
+    found = cross_fitting_folds(groups, seed, folds)
+    assert sorted(np.concatenate([splits.test for splits in found])) == list(range(len(groups)))
+    for splits in found:
+        assert min(map(len, splits)) > 0
+        assert sum(len(set(groups[index])) for index in splits) == len(set(groups))
 
 
 def test_only_training_rows_shape_the_schema():
@@ -171,7 +181,7 @@ def test_only_training_rows_shape_the_schema():
     table = {"id": range(200), "t": [0] * 200, "r": [1] * 200}
     table |= {"x": rng.random(200), "a": rng.random(200)}
     before = read(table, actions={"a": {"bins": 4}})
-    held_out = ~np.isin(range(200), before.splits["train"])
+    held_out = ~np.isin(range(200), before.splits.train)
     table |= {"x": table["x"] + 100 * held_out, "a": table["a"] + 100 * held_out}
     assert read(table, actions={"a": {"bins": 4}}).schema == before.schema
 
@@ -186,7 +196,7 @@ def test_annotations_land_on_the_decision_of_their_action(tmp_path):
     path.write_text("id,t,a,value\n1,2,0,4\n1,2,0,6\n1,3,2,9\n1,3,1,\n")
     logs = read(THREE, timing="same_window", annotations=str(path))
     expected = np.array([[5, NAN, NAN], [NAN, NAN, NAN]])
-    assert logs.episodes.annotations.numpy() == pytest.approx(expected, nan_ok=True)
+    assert logs.annotations.numpy() == pytest.approx(expected, nan_ok=True)
     assert logs.unused_annotations == {"left blank": 1, "of the logged action": 1}
     for row, message in [("1,9,0,1", "matches no row"), ("1,2,7,1", "not one of the actions")]:
         path.write_text(f"id,t,a,value\n{row}\n")

@@ -51,6 +51,12 @@ def test_a_whole_run_finds_the_optimum_and_says_so(clinic_run):
     assert results["estimates"]["model"]["value"] == pytest.approx(value, abs=0.06)
     assert results["estimates"]["fqe"]["value"] == pytest.approx(value, abs=0.06)
     assert "true_value" not in results
+    assert results["confounding"] > 1
+    assert results["behaviour"]["probability"]["drug"]["rest"] == pytest.approx(1 / 3, abs=0.02)
+    assert results["baselines"]["random"]["value"] == pytest.approx(CLINIC_LOGGED, abs=0.04)
+    constant = results["baselines"]["best_constant"]
+    assert constant["action"] in ("drug red", "drug blue")
+    assert constant["low"] < 0.2 < constant["high"]
 
 
 @pytest.mark.parametrize("stage", ["model", "controller", "finetune"])
@@ -76,7 +82,7 @@ def test_stage_commands_equal_run_and_a_seed_repeats():
 def test_the_test_split_changes_no_weight(tmp_path):
     table = clinic_table(80)
     held_out = pl.col("stay").is_in(
-        read_logs(DataConfig(**CLINIC), frame=table).splits["test"].tolist()
+        read_logs(DataConfig(**CLINIC), frame=table).splits.test.tolist()
     )
     changed = table.with_columns(
         level=pl.col("level") + 50 * held_out, cured=pl.col("cured") ^ held_out

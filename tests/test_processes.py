@@ -3,7 +3,7 @@ import polars as pl
 import pytest
 
 from worldmodel import processes
-from worldmodel.processes import ProcessConfig, icu_sepsis, sepsis
+from worldmodel.processes import Annotator, ProcessConfig, icu_sepsis, sepsis
 from worldmodel.processes.tabular import with_random_draws
 
 
@@ -60,6 +60,17 @@ def test_logs_repeat_and_tell_cuts_from_endings():
     assert (last["terminated"] == (last["reward"] != 0)).all()
     assert last.filter(~pl.col("terminated"))["step"].unique().to_list() == [19]
     assert sorted(table["propensity"].unique()) == pytest.approx([0.025, 0.825])
+
+
+def test_simulated_annotations_are_action_values_with_the_stated_error():
+    config = ProcessConfig(name="sepsis", random=1.0, episodes=4000)
+    table, states = config.simulate_with_states(0)
+    exact = config.annotate(table, states, 1.0, 0)
+    assert len(exact) == 7 * len(table)
+    assert exact.filter(step=0)["value"].mean() == pytest.approx(-0.7164, abs=0.015)
+    config.annotator = Annotator(noise=1, bias=2)
+    error = config.annotate(table, states, 1.0, 0)["value"] - exact["value"]
+    assert (error.mean(), error.std()) == pytest.approx((2, 1), abs=0.02)
 
 
 def test_env_restarts_a_finished_episode_on_the_next_step():

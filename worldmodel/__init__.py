@@ -4,7 +4,7 @@ Imports are deferred, so that the command line starts at once and a deployed pol
 the training code.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -32,6 +32,7 @@ def run(
     out: str | PathLike[str],
     seed: int | None = None,
     overwrite: bool = False,
+    policy: Callable[[Any], Any] | None = None,
 ) -> "Run":
     """Run every stage into `out`, as `worldmodel run` does, and open the result.
 
@@ -41,10 +42,14 @@ def run(
         out: The run folder.
         seed: Replaces the config's seed.
         overwrite: Replace finished stages.
+        policy: A policy to judge in place of learning one. From a polars frame of decisions, it
+            gives each action's probability at each.
     """
     from worldmodel.pipeline.config import load_config
     from worldmodel.pipeline.runner import run_stages
 
     overrides = {} if seed is None else {"seed": seed}
-    run_stages(load_config(config, overrides), Path(out), overwrite=overwrite, frame=data)
+    run_stages(
+        load_config(config, overrides), Path(out), overwrite=overwrite, frame=data, policy=policy
+    )
     return load(out)

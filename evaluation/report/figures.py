@@ -108,9 +108,22 @@ def choices(name: str, labels: list[str], logged: Tensor, policy: Tensor) -> str
     figure = Figure(figsize=(3.4, 1.3 + 0.32 * len(shown)), layout="constrained")
     axes, y = figure.subplots(), np.arange(len(shown))
     axes.barh(y - 0.2, logged[shown].numpy(), 0.4, color=LOGGED, label="Logged")
-    axes.barh(y + 0.2, policy[shown].numpy(), 0.4, color=POLICY, label="Controller")
+    axes.barh(y + 0.2, policy[shown].numpy(), 0.4, color=POLICY, label="Policy")
     axes.set(title=_short(name), yticks=y, yticklabels=[_short(labels[i]) for i in shown])
     axes.invert_yaxis()
     axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     figure.legend(loc="outside lower center", ncols=2)
+    return _inline(figure)
+
+
+@style
+def calibration(bins: dict[str, list[float]]) -> str:
+    """How often actions were taken, against their estimated probability, with 95% margins."""
+    predicted, observed, count = (np.array(bins[key]) for key in ("predicted", "observed", "count"))
+    figure = Figure(figsize=(3.6, 3.2), layout="constrained")
+    axes = figure.subplots()
+    margin = 1.96 * np.sqrt(predicted * (1 - predicted) / count)
+    axes.errorbar(predicted, observed, margin, fmt="o", color=LOGGED, markersize=4, linewidth=0.8)
+    axes.plot([0, 1], [0, 1], color=FAINT, linewidth=0.8)
+    axes.set(xlabel="Estimated probability", ylabel="Share taken", ylim=(-0.03, 1.03))
     return _inline(figure)

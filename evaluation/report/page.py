@@ -3,7 +3,6 @@
 from typing import Any
 
 import jinja2
-import torch
 from torch import Tensor
 
 from evaluation.evidence import Evidence
@@ -35,6 +34,8 @@ def render_report(
         headline=words.HEADLINES[results["verdict"]],
         estimators=words.ESTIMATOR_NAMES,
         values=figures.values(results),
+        baselines=words.BASELINE_NAMES,
+        calibration=(bins := results["behaviour"].get("calibration")) and figures.calibration(bins),
         errors=forecasts and figures.errors(forecasts),
         predictions=_predictions(forecasts) if forecasts else {},
         choices=_choices(schema, counts / counts.sum(), policy.mean(0)),
@@ -55,13 +56,8 @@ def _predictions(forecasts: Forecasts) -> dict[str, str]:
 
 
 def _choices(schema: Schema, logged: Tensor, policy: Tensor) -> dict[str, str]:
-    parts = torch.unravel_index(torch.arange(schema.n_actions), schema.action_shape)
-    return {
-        column.name: figures.choices(
-            column.name, column.labels, part.bincount(logged), part.bincount(policy)
-        )
-        for column, part in zip(schema.actions, parts, strict=True)
-    }
+    shares = zip(schema.actions, schema.by_column(logged), schema.by_column(policy), strict=True)
+    return {c.name: figures.choices(c.name, c.labels, before, after) for c, before, after in shares}
 
 
 def _swaps(schema: Schema, practice: Tensor, policy: Tensor) -> list[tuple[str, str, float]]:
@@ -69,15 +65,9 @@ def _swaps(schema: Schema, practice: Tensor, policy: Tensor) -> list[tuple[str, 
     dropped, added = (practice - policy).clamp(min=0), (policy - practice).clamp(min=0)
     flow = dropped.T @ (added / added.sum(-1, keepdim=True).clamp(min=1e-12)) / len(policy)
 
-    def describe(action: int) -> str:
-        parts = torch.unravel_index(torch.tensor(action), schema.action_shape)
-        return ", ".join(
-            f"{c.name} {c.labels[i]}" for c, i in zip(schema.actions, parts, strict=True)
-        )
-
     shares, pairs = flow.flatten().topk(min(5, flow.numel()))
     return [
-        (describe(pair // len(flow)), describe(pair % len(flow)), share)
+        (schema.describe(pair // len(flow)), schema.describe(pair % len(flow)), share)
         for share, pair in zip(shares.tolist(), pairs.tolist(), strict=True)
         if share >= 0.001
     ]

@@ -3,9 +3,14 @@
 from typing import Any
 
 HEADLINES = {
-    "better": "The controller does better than logged practice",
-    "worse": "The controller does worse than logged practice",
-    "inconclusive": "These logs cannot tell whether the controller is better",
+    "better": "The policy does better than logged practice",
+    "worse": "The policy does worse than logged practice",
+    "inconclusive": "These logs cannot tell whether the policy is better",
+}
+BASELINE_NAMES = {
+    "random": "Random",
+    "no_treatment": "No treatment",
+    "best_constant": "Best constant",
 }
 ESTIMATOR_NAMES = {
     "wdr": "Weighted doubly robust",
@@ -38,7 +43,7 @@ def summary(results: dict[str, Any]) -> str:
     lines.append(f"{'':<18}{'value':>9}  95% interval")
     for key, label in (
         ("logged", "Logged practice"),
-        ("policy", "Controller"),
+        ("policy", "Policy"),
         ("difference", "Difference"),
     ):
         lines.append(f"{label:<18}{number(results[key]['value']):>9}  {span(results[key])}")
@@ -46,7 +51,13 @@ def summary(results: dict[str, Any]) -> str:
         lines.append(f"{'True value':<18}{number(results['true_value']):>9}")
     policy, test = results["policy"], results["test"]
     lines.append(
-        f"By {policy['estimator']} on {test['episodes']:,} test episodes, "
+        f"By {policy['estimator']} on {test['episodes']:,} held-out episodes, "
         f"worth {policy['ess']:,.0f} after weighting."
     )
+    if results["confounding"]:
+        lines.append(
+            f"Hidden confounding with odds ratio {results['confounding']:.2f} could undo this."
+        )
+    if test["reads"] > 1:
+        lines.append(f"These episodes have now been evaluated {test['reads']} times.")
     return "\n".join(lines)

@@ -11,6 +11,24 @@ from worldmodel.logs.schema import Schema
 from worldmodel.logs.table import Table
 from worldmodel.logs.timeline import Timeline
 
+FORMULA = r"[=+\-@\t\r]"
+"""A spreadsheet runs a cell that starts like this, unless an apostrophe comes first."""
+
+
+def as_text(table: pl.DataFrame) -> pl.DataFrame:
+    """The table, with no cell or name that a spreadsheet would run. Reading undoes it."""
+
+    def quoted(text: pl.Series) -> pl.Series:
+        is_number = text.cast(pl.Float64, strict=False).is_not_null()
+        return text.zip_with(is_number, text.str.replace(f"^({FORMULA})", "'$1"))
+
+    table = table.with_columns(quoted(c) for c in table if c.dtype == pl.String)
+    return table.rename(dict(zip(table.columns, quoted(pl.Series(table.columns)), strict=True)))
+
+
+def _unquoted(text: pl.Series) -> pl.Series:
+    return text.str.replace(f"^'({FORMULA})", "$1")
+
 
 def read_annotations(
     config: DataConfig, logs: Table, at: Timeline, schema: Schema, logged: Tensor
@@ -23,7 +41,7 @@ def read_annotations(
     table = read_table(config.annotations, [config.episode, *numeric], config.decimal)
     table.settle_decimal(numeric)
 
-    ids = table.ids(config.episode)
+    ids = _unquoted(table.ids(config.episode))
     keys = pl.DataFrame({"id": ids, "time": table.time(config.time, ids, config.time_format)})
     decision_of_row = np.full(len(logs), -1)
     decision_of_row[at.acted] = np.arange(len(at.acted))
@@ -34,7 +52,11 @@ def read_annotations(
 
     columns = {}
     for column in schema.actions:
-        read = table.values(column.name, True) if column.is_text else table.doses(column.name)
+        read = (
+            _unquoted(table.values(column.name, True))
+            if column.is_text
+            else table.doses(column.name)
+        )
         problem = f"is not one of the actions: {', '.join(column.labels[:20])}."
         table.refuse(column.name, np.isnan(column.encode(read)), problem)
         columns[column.name] = read

@@ -37,10 +37,10 @@ class Episodes:
     """[E] True where the episode really ended, False where its log was cut."""
     group: Tensor
     """[E] Episodes of one group are not independent."""
+    source: Tensor
+    """[N] Each row's place among all the table's decisions."""
     propensity: Tensor | None = None
     """[N] Logged probability of the logged action."""
-    annotations: Tensor | None = None
-    """[N, A] Annotated return of other actions. NaN where there is none."""
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -131,7 +131,7 @@ class Episodes:
             action=self.action[rows],
             reward=self.reward[rows],
             propensity=None if self.propensity is None else self.propensity[rows],
-            annotations=None if self.annotations is None else self.annotations[rows],
+            source=self.source[rows],
         )
 
     def pad(self, values: Tensor, fill: float = 0.0) -> Tensor:

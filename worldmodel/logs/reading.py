@@ -2,7 +2,8 @@
 
 import hashlib
 import math
-from dataclasses import dataclass, fields, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from worldmodel.logs.episodes import UNKNOWN, Episodes
 from worldmodel.logs.files import from_frame, read_table
 from worldmodel.logs.rewards import Formula, Rewards
 from worldmodel.logs.schema import ActionColumn, Feature, Schema
-from worldmodel.logs.splits import split_by_group
+from worldmodel.logs.splits import Splits, split_by_group
 from worldmodel.logs.table import Table
 from worldmodel.logs.timeline import Timeline
 
@@ -30,31 +31,36 @@ MOST_CATEGORIES = 500
 class Logs:
     schema: Schema
     episodes: Episodes
-    splits: dict[str, NDArray]
+    splits: Splits
     table: Table
     timeline: Timeline
     columns: dict[str, pl.Series]
     """The features' raw values in each table row."""
+    annotations: Tensor | None
+    """[N, A] The annotated return of other actions. NaN where there is none."""
     unused_annotations: dict[str, int]
 
     def split(self, *names: str) -> Episodes:
         """The episodes of `train`, `validation` or `test`, or of several."""
-        return self.episodes.select(
-            torch.from_numpy(np.concatenate([self.splits[n] for n in names]))
-        )
+        return self.episodes.select(self.splits.of(*names))
 
     def digest(self) -> str:
         """A hash of what was read, whatever the file's spelling. Annotations are not in it."""
         digest = hashlib.sha256(self.schema.model_dump_json().encode())
         for field in fields(self.episodes):
             part = getattr(self.episodes, field.name)
-            if part is not None and field.name != "annotations":
+            if part is not None:
                 digest.update(part.nan_to_num(math.inf).numpy().tobytes())
         return digest.hexdigest()
 
 
-def read_logs(config: DataConfig, seed: int = 0, frame: Any = None) -> Logs:
-    """Read `config.path`, or a pandas or polars frame. Only training rows shape the schema."""
+def read_logs(
+    config: DataConfig, seed: int = 0, frame: Any = None, also: Sequence[str] = ()
+) -> Logs:
+    """Read `config.path`, or a pandas or polars frame. Only training rows shape the schema.
+
+    `also` names numeric columns that the caller will read from the table.
+    """
     if frame is not None:
         table = from_frame(frame, config.decimal)
     elif config.path is None:
@@ -63,12 +69,12 @@ def read_logs(config: DataConfig, seed: int = 0, frame: Any = None) -> Logs:
         table = read_table(config.path, config.columns, config.decimal)
     texts = {"reward": config.reward, "outcome": config.outcome}
     formulas = {key: Formula(text, key, table) for key, text in texts.items() if text is not None}
-    used = [*config.columns, *(s for f in formulas.values() for s in f.sources.values())]
+    used = [*config.columns, *also, *(s for f in formulas.values() for s in f.sources.values())]
     table.settle_decimal(name for name in used if name not in (config.episode, config.group))
 
     at = Timeline.of(table, config)
     splits = split_by_group(at.group, seed)
-    in_training = np.isin(at.episode, at.episode[at.seen[at.first[splits["train"]]]])
+    in_training = np.isin(at.episode, at.episode[at.seen[at.first[splits.train]]])
     # In time order, so that sums round alike however the file's rows are sorted.
     in_order = np.concatenate([at.seen, at.following[at.last]])
     training_rows = in_order[(in_order >= 0) & in_training[in_order]]
@@ -99,13 +105,13 @@ def read_logs(config: DataConfig, seed: int = 0, frame: Any = None) -> Logs:
         has_final=has_final,
         terminated=rewards.terminated,
         group=torch.tensor(at.group),
+        source=torch.arange(len(at.acted)),
         propensity=_propensity(table, config.propensity, at, action) if config.propensity else None,
     )
-    unused: dict[str, int] = {}
+    annotations, unused = None, dict[str, int]()
     if config.annotations:
         annotations, unused = read_annotations(config, table, at, schema, episodes.action)
-        episodes = replace(episodes, annotations=annotations)
-    return Logs(schema, episodes, splits, table, at, columns, unused)
+    return Logs(schema, episodes, splits, table, at, columns, annotations, unused)
 
 
 def _feature_column(table: Table, config: DataConfig, name: str, at: Timeline) -> pl.Series:

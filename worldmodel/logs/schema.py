@@ -184,6 +184,16 @@ class Schema(BaseModel):
             joint = joint * len(column.values) + column.encode(columns[column.name])
         return torch.from_numpy(np.nan_to_num(joint, nan=UNKNOWN)).long()
 
+    def by_column(self, shares: Tensor) -> list[Tensor]:
+        """Shares of the joint actions [A], as shares of each column's choices."""
+        parts = torch.unravel_index(torch.arange(self.n_actions), self.action_shape)
+        return [part.bincount(shares) for part in parts]
+
+    def describe(self, action: int) -> str:
+        """A joint action in the user's words."""
+        parts = zip(self.actions, np.unravel_index(action, self.action_shape), strict=True)
+        return ", ".join(f"{column.name} {column.labels[i]}" for column, i in parts)
+
     def decode_actions(self, action: Tensor) -> dict[str, NDArray]:
         """Joint indices [N] as raw action columns."""
         parts = np.unravel_index(action.numpy(), self.action_shape)

@@ -1,16 +1,49 @@
 """Train fits everything, validation chooses, and test is read only by `evaluate`."""
 
+from typing import NamedTuple
+
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-SHARES = {"test": 0.2, "validation": 0.1}
+TEST_SHARE, VALIDATION_SHARE = 0.2, 0.1
 
 
-def split_by_group(group: NDArray, seed: int) -> dict[str, NDArray]:
-    """The episodes of each split, given each episode's group. A group is never divided."""
+class Splits(NamedTuple):
+    """The indices of each split's episodes. A group is never divided."""
+
+    train: NDArray
+    validation: NDArray
+    test: NDArray
+
+    def of(self, *names: str) -> Tensor:
+        return torch.from_numpy(np.concatenate([getattr(self, name) for name in names]))
+
+
+def _places(group: NDArray, seed: int) -> tuple[NDArray, int]:
+    """Each episode's group's place in a random order, and the number of groups."""
     distinct, index = np.unique(group, return_inverse=True)
-    n = len(distinct)
-    place = np.random.default_rng(seed).permutation(n)[index]
-    held_out = [max(1, round(share * n)) if n >= 3 else 0 for share in SHARES.values()]
-    split = np.searchsorted(np.cumsum(held_out), place, side="right")
-    return {name: np.flatnonzero(split == i) for i, name in enumerate([*SHARES, "train"])}
+    return np.random.default_rng(seed).permutation(len(distinct))[index], len(distinct)
+
+
+def _held_out(place: NDArray, n: int, first: int, n_test: int, n_validation: int) -> Splits:
+    part = np.searchsorted([n_test, n_test + n_validation], (place - first) % n, side="right")
+    return Splits(*(np.flatnonzero(part == i) for i in (2, 1, 0)))
+
+
+def split_by_group(group: NDArray, seed: int) -> Splits:
+    """Given each episode's group. Fewer than three groups are all for training."""
+    place, n = _places(group, seed)
+    sizes = (max(1, round(share * n)) if n >= 3 else 0 for share in (TEST_SHARE, VALIDATION_SHARE))
+    return _held_out(place, n, 0, *sizes)
+
+
+def cross_fitting_folds(group: NDArray, seed: int, folds: int) -> list[Splits]:
+    """Splits whose test parts hold every episode once."""
+    place, n = _places(group, seed)
+    n_validation = max(1, round(VALIDATION_SHARE * n * (1 - 1 / folds)))
+    edges = [i * n // folds for i in range(folds + 1)]
+    return [
+        _held_out(place, n, edges[i], edges[i + 1] - edges[i], n_validation) for i in range(folds)
+    ]

@@ -24,7 +24,7 @@ def _cohort(logs: Logs) -> list[str]:
         "  ended": episodes.terminated.sum(),
         "  cut at or after the horizon": at_horizon.sum(),
         "  censored (cut earlier)": (~episodes.terminated & ~at_horizon).sum(),
-        **{f"  {name}": len(logs.splits[name]) for name in ("train", "validation", "test")},
+        **{f"  {name}": len(index) for name, index in logs.splits._asdict().items()},
         "One-row episodes left out": at.episode.max() + 1 - len(episodes),
         "Decisions": episodes.n_rows,
         "  beyond the horizon": (episodes.step >= (horizon or torch.inf)).sum(),
@@ -32,8 +32,8 @@ def _cohort(logs: Logs) -> list[str]:
         "  missing rewards": episodes.reward.isnan().any(1).sum(),
         "  uneven time steps": at.uneven_steps(),
     }
-    if episodes.annotations is not None:
-        counts["Annotations"] = episodes.annotations.isfinite().sum()
+    if logs.annotations is not None:
+        counts["Annotations"] = logs.annotations.isfinite().sum()
         counts |= {f"  not used, {why}": n for why, n in logs.unused_annotations.items()}
     spread = f"{lengths.min()} to {lengths.max()}, median {lengths.median()}"
     return [*(f"{k + ':':<32}{int(n):>9}" for k, n in counts.items()), f"Episode length: {spread}"]

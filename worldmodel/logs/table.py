@@ -26,7 +26,7 @@ EITHER = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
 
 def plain(name: str) -> str:
     """A column's name without its letter case, spaces and underscores."""
-    return re.sub(r"[\s_]", "", unicodedata.normalize("NFKC", name).casefold())
+    return re.sub(r"^'|[\s_]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 @dataclass

@@ -47,12 +47,28 @@ def build_parser() -> argparse.ArgumentParser:
         "--out", type=Path, required=True, metavar="FILE", help=".csv or .parquet"
     )
     simulate.add_argument("--overwrite", action="store_true", help="replace the file")
+    simulate.add_argument("--annotations", type=Path, metavar="FILE", help="also write these")
+
+    summary = "list the annotations that would narrow a run's intervals most"
+    annotate = commands.add_parser("annotate", help=summary, description=summary, epilog=OVERRIDES)
+    annotate.add_argument("folder", type=Path, metavar="DIR", help="run folder")
+    annotate.add_argument("--count", type=int, default=100, metavar="N", help="default: 100")
+    annotate.add_argument("--out", type=Path, required=True, metavar="FILE", help=".csv")
+    annotate.add_argument("--overwrite", action="store_true", help="replace the file")
+
+    summary = "measure the product against known truth, over many seeds"
+    study = commands.add_parser("study", help=summary, description=summary)
+    study.add_argument("name", choices=["calibration"])
+    study.add_argument("--out", type=Path, required=True, metavar="DIR", help="resumes if stopped")
+    study.add_argument("--seeds", type=int, default=8, metavar="N", help="default: 8")
+    study.add_argument("--workers", type=int, metavar="N", help="default: one for each core")
     return parser
 
 
 def split_overrides(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     """Set apart each `--key=value` or `--key value` that is not one of the command's options."""
     own = {"--out", "--seed", "--episodes", "--overwrite", "--help", "--version"}
+    own |= {"--annotations", "--count", "--seeds", "--workers"}
     kept, overrides, rest = [], {}, iter(arguments)
     for argument in rest:
         key, equals, value = argument.partition("=")
@@ -87,18 +103,32 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _dispatch(options: argparse.Namespace, overrides: dict[str, str]) -> None:
     from worldmodel.pipeline.config import load_config, parse_override
 
+    if options.command == "study":
+        from worldmodel.pipeline.study import run_study
+
+        if overrides:
+            raise InputError(f"study has no option --{min(overrides)}.")
+        print(run_study(options.out, options.seeds, options.workers))
+        return
+
     values = {key: parse_override(key, text) for key, text in overrides.items()}
-    given = {"seed": options.seed, "process.episodes": getattr(options, "episodes", None)}
-    config = load_config(options.config, values | {k: v for k, v in given.items() if v is not None})
+    given = {"seed": vars(options).get("seed"), "process.episodes": vars(options).get("episodes")}
+    source = options.folder / "config.yaml" if options.command == "annotate" else options.config
+    config = load_config(source, values | {k: v for k, v in given.items() if v is not None})
 
     from worldmodel.pipeline import sources
 
     if options.command == "simulate":
-        sources.write_simulated(config, options.out, options.overwrite)
+        sources.write_simulated(config, options.out, options.annotations, options.overwrite)
+    elif options.command == "annotate":
+        from worldmodel.pipeline.annotate import write_requests
+
+        write_requests(config, options.folder, options.count, options.out, options.overwrite)
     elif options.command == "check":
         from worldmodel.logs.summary import summarise
 
         logs = sources.read(config)
+        sources.given_policy(config, logs)
         if config.model or config.controller or config.finetune:
             from worldmodel.pipeline.fitting import check_sections
 

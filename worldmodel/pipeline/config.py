@@ -22,6 +22,9 @@ TEXT_KEYS = {f"data.{key}" for key in (*PATH_KEYS, "reward", "outcome", "time_fo
 
 class EvaluateConfig(Section):
     resamples: int = Field(default=2000, ge=200, le=100_000)
+    policy_columns: list[str] | None = Field(default=None, min_length=1)
+    folds: int = Field(default=2, ge=2, le=20)
+    impute_annotations: bool = False
 
 
 class Config(Section):
@@ -124,7 +127,7 @@ NEEDED = {
     "data.episode": "Name the column that tells episodes apart. One continuous series is not "
     "supported.",
 }
-UNSUPPORTED = {"constraints", "evaluate.policy_columns"}
+UNSUPPORTED = {"constraints"}
 
 
 def _explain(error: ValidationError) -> str:

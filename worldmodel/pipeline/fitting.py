@@ -61,7 +61,9 @@ def _quiet() -> Iterator[None]:
 class Fitting:
     """One stage's module and trainer. Building it checks the section, and trains nothing."""
 
-    def __init__(self, stage: str, section: dict[str, Any], source: str, out: Path) -> None:
+    def __init__(
+        self, stage: str, section: dict[str, Any], source: str, out: Path, name: str | None = None
+    ) -> None:
         base, default = MODULES[stage]
         settings = dict(section)
         class_path = settings.pop("class_path", f"{default.__module__}.{default.__name__}")
@@ -74,13 +76,13 @@ class Fitting:
             "class_path": "lightning.pytorch.loggers.TensorBoardLogger",
             "init_args": {
                 "save_dir": str(out / "tensorboard"),
-                "name": stage,
+                "name": name or stage,
                 "default_hp_metric": False,
             },
         }
         bar = {
             "class_path": "worldmodel.pipeline.progress_bar.StageBar",
-            "init_args": {"name": stage},
+            "init_args": {"name": name or stage},
         }
         epochs = -1 if "max_steps" in trainer else default.EPOCHS
         defaults = TRAINER | {"max_epochs": epochs, "logger": logger}

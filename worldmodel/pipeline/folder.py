@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 from worldmodel import __version__
 from worldmodel.errors import InputError
 from worldmodel.pipeline.config import read_yaml, to_yaml
+from worldmodel.saved import read_json, write_json
 
 OUTPUTS = {
     "model": ["model"],
@@ -33,6 +34,11 @@ def atomically(path: Path) -> Iterator[Path]:
         (Path(scratch) / path.name).replace(path)
 
 
+def refuse_existing(path: Path, overwrite: bool) -> None:
+    if path.exists() and not overwrite:
+        raise InputError(f"{path} exists. Choose another name, or add --overwrite.")
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -51,6 +57,14 @@ class RunFolder:
 
     def finished(self) -> list[str]:
         return [stage for stage in STAGES if (self.path / OUTPUTS[stage][-1]).exists()]
+
+    def count_test_read(self) -> int:
+        """Record one more evaluation, before it starts. Overwriting does not reset the count."""
+        path = self.path / "test_reads.json"
+        reads = 1 + (read_json(path)["reads"] if path.exists() else 0)
+        with atomically(path) as partial:
+            write_json(partial, {"reads": reads})
+        return reads
 
     @contextmanager
     def locked(self) -> Iterator[None]:

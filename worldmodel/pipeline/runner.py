@@ -8,6 +8,7 @@ import torch
 from evaluation.evidence import refuse_if_too_ragged
 from evaluation.report import summary
 from worldmodel.errors import InputError
+from worldmodel.logs.given import PolicyFunction
 from worldmodel.logs.reading import Logs
 from worldmodel.pipeline import sources
 from worldmodel.pipeline.config import Config
@@ -26,7 +27,12 @@ BUILT_IN = {"controllers.ddqn.DoubleDQN", "controllers.policy_gradient.PolicyGra
 
 
 def run_stages(
-    config: Config, out: Path, only: str | None = None, overwrite: bool = False, frame: Any = None
+    config: Config,
+    out: Path,
+    only: str | None = None,
+    overwrite: bool = False,
+    frame: Any = None,
+    policy: PolicyFunction | None = None,
 ) -> str:
     """Run one stage, or all that are unfinished. Returns what to tell the user."""
     folder = RunFolder(out)
@@ -34,7 +40,8 @@ def run_stages(
         config = config.model_copy(update={"seed": folder.record().get("seed", 0)})
     fittings = check_sections(config, out)
     logs = sources.read(config, frame)
-    _refuse_unlearnable(config, logs)
+    given = sources.given_policy(config, logs, policy)
+    _refuse_unlearnable(config, logs, given is not None)
     resolved = config.model_dump(exclude_none=True, exclude={"provenance"})
     resolved |= {stage: fitting.resolved for stage, fitting in fittings.items()}
     if frame is not None:
@@ -42,7 +49,7 @@ def run_stages(
     data_hash = logs.digest()
 
     with folder.locked():
-        todo = _to_run(folder, only, overwrite)
+        todo = _to_run(folder, only, overwrite, given is not None)
         kept = [s for s in folder.finished() if STAGES.index(s) < STAGES.index(todo[0])]
         if kept:
             record = folder.record()
@@ -53,7 +60,7 @@ def run_stages(
             _refuse_changes(folder, record, resolved, data_hash, relied_on)
             resolved |= {stage: record[stage] for stage in kept}
         planner = {key: value for key, value in resolved["controller"].items() if key != "trainer"}
-        stages = Stages(config, logs, fittings, out, planner)
+        stages = Stages(config, logs, fittings, out, planner, given)
         for stage in todo:
             with torch.random.fork_rng([]), folder.writing(stage, resolved, data_hash) as scratch:
                 torch.manual_seed((config.seed or 0) * len(STAGES) + STAGES.index(stage))
@@ -63,11 +70,12 @@ def run_stages(
     return f"{summary(read_json(out / 'results.json'))}\nReport: {out / 'report.html'}"
 
 
-def _to_run(folder: RunFolder, only: str | None, overwrite: bool) -> list[str]:
+def _to_run(folder: RunFolder, only: str | None, overwrite: bool, is_given: bool) -> list[str]:
     finished = folder.finished()
-    if only in NEEDS and NEEDS[only][0] not in finished:
-        raise InputError(f"{folder.path} has no {NEEDS[only][0]} yet. Run {NEEDS[only][1]} first.")
-    wanted = [only] if only else STAGES
+    needs = NEEDS | ({"evaluate": NEEDS["controller"]} if is_given else {})
+    if only in needs and needs[only][0] not in finished:
+        raise InputError(f"{folder.path} has no {needs[only][0]} yet. Run {needs[only][1]} first.")
+    wanted = [only] if only else ["model", "evaluate"] if is_given else STAGES
     if overwrite:
         return wanted
     todo = [stage for stage in wanted if stage not in finished] or wanted
@@ -98,9 +106,11 @@ def _refuse_changes(
         )
 
 
-def _refuse_unlearnable(config: Config, logs: Logs) -> None:
+def _refuse_unlearnable(config: Config, logs: Logs, is_given: bool) -> None:
     episodes, source = logs.episodes, logs.table.source
-    if (groups := len(episodes.group.unique())) < FEWEST_GROUPS:
+    if (groups := len(episodes.group.unique())) < (
+        3 * config.evaluate.folds if is_given else FEWEST_GROUPS
+    ):
         raise InputError(
             f"{source}: {groups} groups cannot be split into train, validation and test. "
             "Check data.episode and data.group."
@@ -116,4 +126,4 @@ def _refuse_unlearnable(config: Config, logs: Logs) -> None:
             f"{source}: no training episode ends, so at discount 1 the value has no limit. "
             "Set data.horizon, or a discount below 1."
         )
-    refuse_if_too_ragged(logs.split("test").within(config.data.horizon))
+    refuse_if_too_ragged((episodes if is_given else logs.split("test")).within(config.data.horizon))

@@ -4,10 +4,14 @@ import logging
 from pathlib import Path
 from typing import Any
 
+import polars as pl
+from torch import Tensor
+
 from worldmodel.errors import InputError
+from worldmodel.logs.given import PolicyFunction, from_columns, from_function
 from worldmodel.logs.reading import Logs, read_logs
 from worldmodel.pipeline.config import Config
-from worldmodel.pipeline.folder import atomically
+from worldmodel.pipeline.folder import atomically, refuse_existing
 
 log = logging.getLogger(__name__)
 
@@ -17,22 +21,38 @@ def read(config: Config, frame: Any = None) -> Logs:
     seed = config.seed or 0
     if frame is None and config.data.path is None and config.process:
         frame = config.process.simulate(seed)
-    return read_logs(config.data, seed, frame)
+    return read_logs(config.data, seed, frame, also=config.evaluate.policy_columns or ())
 
 
-def write_simulated(config: Config, path: Path, overwrite: bool) -> None:
+def given_policy(
+    config: Config, logs: Logs, function: PolicyFunction | None = None
+) -> Tensor | None:
+    """[N, A] The policy that the user brought, if any."""
+    columns = config.evaluate.policy_columns
+    if function is not None and columns:
+        raise InputError(f"{config.source}: give evaluate.policy_columns or a policy, not both.")
+    if function is not None:
+        return from_function(logs, config.data, function)
+    return from_columns(logs, columns) if columns else None
+
+
+def write_simulated(config: Config, path: Path, annotations: Path | None, overwrite: bool) -> None:
     if config.process is None:
         raise InputError(f"{config.source}: simulate needs a preset, or a `process` section.")
-    if (suffix := path.suffix.lower()) not in (".csv", ".parquet"):
-        raise InputError(f"{path}: end the file's name with .csv or .parquet.")
-    if path.exists() and not overwrite:
-        raise InputError(f"{path} exists. Choose another name, or add --overwrite.")
-    table = config.process.simulate(config.seed or 0)
+    if annotations and annotations.resolve() == path.resolve():
+        raise InputError(f"{path}: the logs and the annotations need a file each.")
+    for file in filter(None, (path, annotations)):
+        if file.suffix.lower() not in (".csv", ".parquet"):
+            raise InputError(f"{file}: end the file's name with .csv or .parquet.")
+        refuse_existing(file, overwrite)
+    seed = config.seed or 0
+    table, states = config.process.simulate_with_states(seed)
+    _write(table, path)
+    if annotations:
+        _write(config.process.annotate(table, states, config.discount, seed), annotations)
+
+
+def _write(table: pl.DataFrame, path: Path) -> None:
     with atomically(path) as partial:
-        (table.write_csv if suffix == ".csv" else table.write_parquet)(partial)
-    log.info(
-        "Wrote %s episodes in %s rows to %s",
-        f"{config.process.episodes:,}",
-        f"{len(table):,}",
-        path,
-    )
+        (table.write_csv if path.suffix.lower() == ".csv" else table.write_parquet)(partial)
+    log.info("Wrote %s rows to %s", f"{len(table):,}", path)

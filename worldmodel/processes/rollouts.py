@@ -14,17 +14,21 @@ if TYPE_CHECKING:
 
 
 def log_episodes(env: ProcessEnv, policy: NDArray, seed: int) -> pl.DataFrame:
-    """One episode from each environment under a policy [S, A], timed as observe_then_act."""
+    """One episode from each environment under a policy [S, A], timed as observe_then_act.
+
+    The column `state` is hidden from any learner, and is for the caller to remove.
+    """
     obs, _ = env.reset(seed=seed)
     choices = env.process.actions
     alive, steps = np.arange(env.num_envs), list[pl.DataFrame]()
     while len(alive):
-        probabilities = policy[env.state[alive]]
+        probabilities = policy[state := env.state[alive]]
         action = np.zeros(env.num_envs, dtype=int)
         action[alive] = chosen = draw(probabilities, env.np_random)
         next_obs, reward, terminated, truncated, _ = env.step(action)
         columns = {
             "episode": alive,
+            "state": state,
             "step": np.full(len(alive), len(steps)),
             **{name: values[alive] for name, values in obs.items()},
             **dict(zip(choices, np.unravel_index(chosen, tuple(choices.values())), strict=True)),

@@ -70,13 +70,27 @@ class TabularProcess:
         """Q [S, A], given the value [S] of the following step."""
         return self.transitions.expect(self.reward + discount * next_value * ~self.terminal)
 
+    def action_values(self, policy: NDArray | None, discount: float = 1.0) -> NDArray:
+        """Q [T, S, A] of a policy [S, A], or for None of the optimum that sees state and time."""
+        value, q = (
+            np.zeros(len(self.start)),
+            np.empty((self.max_steps, len(self.start), self.n_actions)),
+        )
+        for step in reversed(range(self.max_steps)):
+            q[step], later = self.backup(value, discount), value
+            value = _value_of(q[step], policy)
+            if np.abs(value - later).max() < 1e-9:
+                q[:step] = q[step]
+                break
+        return q
+
     def value(self, policy: NDArray | None, discount: float = 1.0) -> float:
-        """The exact value of a policy [S, A], or for None the optimum that sees state and time."""
-        value = np.zeros(len(self.start))
-        for _ in range(self.max_steps):
-            q = self.backup(value, discount)
-            value = q.max(axis=1) if policy is None else (policy * q).sum(axis=1)
-        return float(self.start @ value)
+        """The exact value of an episode."""
+        return float(self.start @ _value_of(self.action_values(policy, discount)[0], policy))
+
+
+def _value_of(q: NDArray, policy: NDArray | None) -> NDArray:
+    return q.max(axis=1) if policy is None else (policy * q).sum(axis=1)
 
 
 def with_random_draws(policy: NDArray, share: float) -> NDArray:

@@ -1,0 +1,123 @@
+"""The `evaluate` stage: judge a learned or a given policy, and draw the report."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from evaluation import targets
+from evaluation.annotations import Notes
+from evaluation.behaviour import describe_behaviour
+from evaluation.examiner import Examiner
+from evaluation.judge import compare, judge, without_interval
+from evaluation.report import render_report
+from evaluation.rollout import imagined_returns
+from worldmodel import saved
+from worldmodel.beliefs import Beliefs
+from worldmodel.dynamics.diagnostics import forecast
+from worldmodel.dynamics.model import WorldModel
+from worldmodel.logs.reading import Logs
+from worldmodel.logs.splits import Splits, cross_fitting_folds
+from worldmodel.networks import Situation, sample
+from worldmodel.pipeline.config import Config
+from worldmodel.pipeline.fitting import Fitting
+from worldmodel.pipeline.truth import true_value
+
+log = logging.getLogger(__name__)
+NO_PREDICTION = {
+    **dict.fromkeys(("model", "persistence", "linear")),
+    "reason": "No measured observation follows a decision in the test split.",
+}
+
+
+def fit_model(fitting: Fitting, logs: Logs, splits: Splits) -> WorldModel:
+    train, validation = (logs.episodes.select(splits.of(name)) for name in ("train", "validation"))
+    with torch.enable_grad():
+        fitting.module.prepare(logs.schema, train, validation)
+        fitting.fit()
+    return fitting.module.model.eval()
+
+
+def cross_fitted(config: Config, logs: Logs, folder: Path) -> Examiner:
+    """Every episode is judged by a model, encoder included, that was trained without it."""
+    folds = cross_fitting_folds(logs.timeline.group, config.seed or 0, config.evaluate.folds)
+    fittings = (Fitting("model", config.model, config.source, folder, "evaluate") for _ in folds)
+    models = [
+        (fit_model(f, logs, splits), splits) for f, splits in zip(fittings, folds, strict=True)
+    ]
+    return Examiner(logs.episodes, models, config.discount)
+
+
+def notes_of(config: Config, logs: Logs, is_given: bool) -> Notes | None:
+    if logs.annotations is None:
+        return None
+    follow = config.data.annotations_follow or ("target" if is_given else "logged")
+    return Notes(logs.annotations, follow == "logged", config.evaluate.impute_annotations)
+
+
+@torch.no_grad()
+def examine(
+    config: Config, logs: Logs, given: Tensor | None, folder: Path, test_reads: int
+) -> tuple[dict[str, Any], str]:
+    """`results.json` and `report.html`, for the policy `given` [N, A] or else the folder's own."""
+    # Fine-tuning leaves the encoder alone, so this model's beliefs are the policy's too.
+    model, run = saved.load_model(folder / "model"), saved.load_run(folder)
+    choose: Callable[[Situation], Tensor]
+    if given is None:
+        log.info("Evaluating on the test split")
+        choose, critic = run.policy.rule, run.critic
+        examiner = Examiner(logs.episodes, [(model, logs.splits)], config.discount, critic)
+        seen, test = examiner.folds[0].seen, examiner.logs
+        target: targets.Target = lambda beliefs: beliefs.apply(choose)  # noqa: E731
+    else:
+        log.info("Evaluating on every episode, in %d folds", config.evaluate.folds)
+        examiner, target, critic = cross_fitted(config, logs, folder), targets.given(given), None
+        seen, test = (Beliefs.of(model, logs.split(n), config.discount) for n in ("train", "test"))
+        choose = targets.cloned(target, seen)
+
+    values, notes = examiner.fit([target], critic), notes_of(config, logs, given is not None)
+    if notes is not None:
+        values = examiner.refine(target, values, notes)
+    (evidence,) = examiner.evidence(
+        [target], values if critic is None else examiner.deflate(target, values)
+    )
+    results = judge(evidence, notes, config.evaluate.resamples, config.seed or 0)
+    imagined = imagined_returns(model, lambda s, _: sample(choose(model.situation(s))), test)
+    results["estimates"]["model"] = without_interval(imagined)
+    results["test"]["reads"] = test_reads
+    forecasts = forecast(model, logs.split("train"), test)
+    results |= {
+        "baselines": _baselines(examiner, model, seen, config),
+        "behaviour": describe_behaviour(evidence.episodes, evidence.behaviour, model.schema),
+        "prediction": forecasts.overall() if forecasts else NO_PREDICTION,
+        "discount": config.discount,
+        "horizon": config.data.horizon,
+        "stage": run.stage if given is None else "given",
+    }
+    if results["stage"] == "finetune":
+        outcome = saved.read_json(folder / "finetune" / "outcome.json")
+        results["finetune"] = {key: outcome[key] for key in outcome if key != "format"}
+    if given is None:
+        results |= true_value(config, run.policy)
+    return results, render_report(results, model.schema, evidence, forecasts)
+
+
+def _baselines(
+    examiner: Examiner, model: WorldModel, seen: Beliefs, config: Config
+) -> dict[str, Any]:
+    schema, each = model.schema, torch.eye(model.schema.n_actions)
+    actions = {
+        "no_treatment": targets.no_treatment(schema),
+        "best_constant": targets.best_constant(model, seen),
+    }
+    constant = {name: action for name, action in actions.items() if action is not None}
+    policies = [targets.fixed(p) for p in (each.mean(0), *(each[a] for a in constant.values()))]
+    evidence = examiner.evidence(policies, examiner.fit(policies))
+    found = {
+        name: compare(one, config.evaluate.resamples, config.seed or 0)
+        for name, one in zip(["random", *constant], evidence, strict=True)
+    }
+    return found | {n: found[n] | {"action": schema.describe(a)} for n, a in constant.items()}
