@@ -20,6 +20,7 @@ from evaluation.behaviour import behaviour, calibrate
 from evaluation.evidence import Evidence
 from evaluation.examiner import Examiner
 from evaluation.judge import compare
+from evaluation.targets import learned
 from worldmodel.beliefs import Beliefs
 from worldmodel.logs.reading import read_logs
 from worldmodel.pipeline import sources
@@ -33,10 +34,7 @@ def replicate(folder: Path, replications: int) -> dict[str, list]:
     torch.manual_seed(0)
     logs = sources.read(config)
     examiner = Examiner(logs.episodes, [(run.model, logs.splits)], config.discount, run.critic)
-
-    def target(beliefs):
-        return beliefs.apply(run.rule)
-
+    target = learned(run.rule)
     (q,) = examiner.deflate(target, examiner.fit([target], run.critic))
     fold = examiner.folds[0]
     calibration = calibrate(fold.validation)

@@ -8,8 +8,8 @@ from worldmodel.beliefs import Beliefs
 from worldmodel.rule import average_out
 
 LARGEST_RATIO = 50.0
-FIRST_TRUST = 1.5
-"""Standard errors at which trust begins. It is complete at one more."""
+NO_TRUST, SHOWN, FULL_TRUST = 0.5, 1.5, 2.5
+"""In standard errors. Trust grows from the first to the last. A column must pass the second."""
 
 
 def by_group(values: Tensor, logs: Beliefs) -> Tensor:
@@ -62,6 +62,8 @@ def restraint(
     def without(columns: list[int]) -> Tensor:
         return average_out(q, logs.practice, shape, columns)[0]
 
-    left = torch.stack([borne_out(logs, q, realised, without([c])) < FIRST_TRUST for c in columns])
+    shown = torch.stack([borne_out(logs, q, realised, without([c])) > SHOWN for c in columns])
+    left = ~shown & shown.any()
     score = borne_out(logs, without([c for c in columns if left[c]]), realised, without(columns))
-    return (score - FIRST_TRUST).clamp(0, 1), left
+    # A sharp threshold would throw a real gain away whenever the validation split is unlucky.
+    return ((score - NO_TRUST) / (FULL_TRUST - NO_TRUST)).clamp(0, 1).square(), left

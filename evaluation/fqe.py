@@ -13,12 +13,13 @@ from worldmodel.training import adamw, require_finite, warm_then_cool
 
 BATCH_ROWS = 512
 WIDTH = 96
+REFINING_ROUNDS = 8
 
 
 class FreshValues(nn.Module):
     """Q [B, P, A] of P policies, as a value plus advantages, on one body."""
 
-    ROUNDS, LEARNING_RATE, WEIGHT_DECAY = 30, 3e-3, 0.3
+    ROUNDS, MOST_UPDATES, LEARNING_RATE, WEIGHT_DECAY = 30, 60, 3e-3, 0.3
 
     def __init__(self, logs: Beliefs, n_policies: int) -> None:
         super().__init__()
@@ -35,7 +36,7 @@ class FreshValues(nn.Module):
 class CriticValues(nn.Module):
     """Q [B, 1, A] that starts from a controller's critic, and so needs few rounds."""
 
-    ROUNDS, LEARNING_RATE, WEIGHT_DECAY = 10, 1e-3, 0.0
+    ROUNDS, MOST_UPDATES, LEARNING_RATE, WEIGHT_DECAY = 10, 120, 1e-3, 0.0
 
     def __init__(self, critic: ActionValues) -> None:
         super().__init__()
@@ -67,7 +68,7 @@ def fit_q(
     A round carries rewards back only as far as the logs follow a policy, which may be one step.
     With `extra` examples, q is taken as fitted already and is only refined.
     """
-    episodes, rounds = logs.episodes, q.ROUNDS if extra is None else 8
+    episodes, rounds = logs.episodes, q.ROUNDS if extra is None else REFINING_ROUNDS
     # Errors count most at the actions that the policies take.
     ratios = torch.stack([logs.logged(p) for p in policies]) / logs.propensity.clamp(min=1e-8)
     weight = (0.25 + ratios.clamp(max=5).mean(0)) * episodes.acted
@@ -76,8 +77,7 @@ def fit_q(
         row, action = torch.cat([row, extra.row]), torch.cat([action, extra.action])
         weight = torch.cat([weight, extra.weight])
     chance = weight.double().cumsum(0)
-    updates = min(1200, 200 + len(row) // 25) * rounds // q.ROUNDS // min(rounds, 20)
-    updates = max(updates, 20)
+    updates = min(q.MOST_UPDATES, 20 + episodes.n_rows // BATCH_ROWS)
     optimizer = adamw(q.parameters(), q.LEARNING_RATE, q.WEIGHT_DECAY)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda i: warm_then_cool(i / (rounds * updates))

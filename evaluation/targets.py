@@ -17,6 +17,10 @@ NOTHING = {0, "no", "n", "f", "none", "off"}
 MOST_CONSTANTS = 32
 
 
+def learned(rule: Callable[[Situation], Tensor]) -> Target:
+    return lambda logs: logs.apply(rule)
+
+
 def given(probabilities: Tensor) -> Target:
     """A policy known only at the table's decisions [rows, A]. Practice follows a cut log."""
     return lambda logs: torch.cat(

@@ -69,7 +69,9 @@ def test_censored_value_is_estimated_and_not_zero():
 
 def test_a_gain_that_exists_only_in_the_estimated_remainder_is_not_believed():
     logs = coin_logs(kept=2)
-    results = judge(evidence_of(logs, policy=logs.practice, q=exact_q(logs, 0.8)))
+    results = judge(
+        evidence_of(logs, policy=logs.practice.lerp(TARGET, 0.01), q=exact_q(logs, 0.8))
+    )
     assert results["difference"]["value"] == pytest.approx(0.3, abs=0.05)
     assert results["difference"]["low"] < 0
     assert results["verdict"] == "inconclusive"

@@ -112,7 +112,7 @@ def test_simulated_targets_and_annotations_pass_the_reader(tmp_path, monkeypatch
 def test_open_bandit_gives_the_known_figures(shared, tmp_path):
     data = {
         "path": shared / "data/open_bandit/bts_men.csv.gz",
-        "episode": "timestamp",
+        "episode": "",
         "timing": "observe_then_act",
         "observations": ["position", "user_feature_0"],
         "actions": {"item_id": "categorical"},
@@ -133,7 +133,7 @@ def test_open_bandit_gives_the_known_figures(shared, tmp_path):
 def test_the_documented_estimator_example_runs():
     manual = (Path(__file__).parents[1] / "docs/estimators.md").read_text()
     exec(re.search(r"```python\n(.*?)```", manual, re.S)[1], names := {})
-    assert names["found"]["wdr"].low < 3.2 < names["found"]["wdr"].high
+    assert names["found"]["wdr"] == pytest.approx((3.2, 3.15, 3.25), abs=0.08)
 
 
 def test_the_study_counts_a_missing_interval_as_a_miss():

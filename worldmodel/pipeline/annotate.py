@@ -38,8 +38,8 @@ def write_requests(config: Config, folder: Path, count: int, path: Path, overwri
             Beliefs.of(run.model, episodes, config.discount)
             for episodes in (logs.episodes, logs.split("validation"))
         )
-        policy = every.apply(run.policy.rule) if given is None else targets.given(given)(every)
-        need = log_need(every, policy, behaviour(every, calibrate(validation)))
+        target = targets.learned(run.policy.rule) if given is None else targets.given(given)
+        need = log_need(every, target(every), behaviour(every, calibrate(validation)))
     table = requests(logs, config.data, *most_needed(every, need, logs.annotations, count))
     with atomically(path) as partial:
         as_text(table).write_csv(partial, include_bom=True)

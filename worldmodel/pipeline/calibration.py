@@ -57,12 +57,15 @@ def given_targets(process: ProcessConfig) -> dict[str, NDArray]:
     if process.name == "sepsis":
         return {
             "logged": logged,
+            "50% random": process.clinician(0.5),
+            "20% random": process.clinician(0.2),
             "10% random": process.clinician(0.1),
             "noiseless": process.clinician(0.0),
             "optimum": sepsis.stationary_optimum(),
         }
     best = np.eye(logged.shape[1])[process.process.action_values(None)[0].argmax(1)]
-    return {"logged": logged, "30% optimal": 0.7 * logged + 0.3 * best}
+    mixtures = {f"{share:.0%} optimal": (1 - share) * logged + share * best for share in (0.1, 0.3)}
+    return {"logged": logged, "10% random": process.clinician(0.1), **mixtures}
 
 
 def replicate(job: Job) -> list[Record]:

@@ -60,7 +60,7 @@ def build_parser() -> argparse.ArgumentParser:
     study = commands.add_parser("study", help=summary, description=summary)
     study.add_argument("name", choices=["calibration"])
     study.add_argument("--out", type=Path, required=True, metavar="DIR", help="resumes if stopped")
-    study.add_argument("--seeds", type=int, default=8, metavar="N", help="default: 8")
+    study.add_argument("--seeds", type=int, default=10, metavar="N", help="default: 10")
     study.add_argument("--workers", type=int, metavar="N", help="default: one for each core")
     return parser
 

@@ -71,7 +71,7 @@ def examine(
         choose, critic = run.policy.rule, run.critic
         examiner = Examiner(logs.episodes, [(model, logs.splits)], config.discount, critic)
         seen, test = examiner.folds[0].seen, examiner.logs
-        target: targets.Target = lambda beliefs: beliefs.apply(choose)  # noqa: E731
+        target = targets.learned(choose)
     else:
         log.info("Evaluating on every episode, in %d folds", config.evaluate.folds)
         examiner, target, critic = cross_fitted(config, logs, folder), targets.given(given), None
