@@ -130,6 +130,32 @@ def test_open_bandit_gives_the_known_figures(shared, tmp_path):
     assert results["policy"]["low"] < 0.0046 < results["policy"]["high"]
 
 
+def test_heartsteps_send_probability_is_found(shared, tmp_path):
+    """Prompts were sent to 60% of the people who were available, and to no others."""
+    data = {
+        "path": shared / "data/heartsteps/suggestions.csv",
+        "episode": "user.index",
+        "time": "decision.index",
+        "timing": "observe_then_act",
+        "observations": ["avail", "jbsteps30pre"],
+        "actions": {"send": "categorical"},
+        "reward": "ln(jbsteps30 + 1)",
+    }
+
+    def usually_send(rows):
+        chance = 0.7 * rows["avail"].fill_null(0).to_numpy()
+        return np.stack([1 - chance, chance], axis=1)
+
+    config = {"discount": 0.9, "data": data, "model": {"width": 16, "trainer": {"max_steps": 200}}}
+    results = worldmodel.run(config, policy=usually_send, out=tmp_path).results
+    bins = results["behaviour"]["calibration"]
+    sending = bins["predicted"].index(min(bins["predicted"], key=lambda p: abs(p - 0.6)))
+    assert bins["count"][sending] > 0.6 * results["test"]["decisions"]
+    assert bins["predicted"][sending] == pytest.approx(0.6, abs=0.03)
+    assert bins["observed"][sending] == pytest.approx(0.6, abs=0.03)
+    assert results["verdict"] == "inconclusive"
+
+
 def test_the_documented_estimator_example_runs():
     manual = (Path(__file__).parents[1] / "docs/estimators.md").read_text()
     exec(re.search(r"```python\n(.*?)```", manual, re.S)[1], names := {})

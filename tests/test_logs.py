@@ -137,6 +137,11 @@ def test_bad_tables_get_a_message_with_the_place(changes, keys, message):
         read(THREE | changes, **keys)
 
 
+@pytest.mark.parametrize("keys", [{}, {"categorical": ["a"]}])
+def test_numbered_actions_are_in_numeric_order(keys):
+    assert read(THREE | {"a": ["10", "9", "100"]}, **keys).episodes.action.tolist() == [1, 0, 2]
+
+
 def test_too_many_actions_are_refused():
     n = 1100
     with pytest.raises(InputError, match="1,100 of 'a' make more than 1,024 actions"):

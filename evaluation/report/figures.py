@@ -87,9 +87,9 @@ def errors(forecasts: Forecasts) -> str:
 
 
 @style
-def prediction(name: str, predicted: Tensor, actual: Tensor) -> str:
+def prediction(name: str, ranking: Tensor, predicted: Tensor, actual: Tensor) -> str:
     """The truth's mean and spread in each tenth of the predictions [B]."""
-    groups = predicted.argsort().tensor_split(max(1, min(10, len(predicted) // 10)))
+    groups = ranking.argsort().tensor_split(max(1, min(10, len(predicted) // 10)))
     x, y, spread = torch.tensor(
         [[predicted[g].mean(), actual[g].mean(), actual[g].std(correction=0)] for g in groups]
     ).T

@@ -49,7 +49,10 @@ def _predictions(forecasts: Forecasts) -> dict[str, str]:
     return {
         forecasts.names[i]: figures.prediction(
             forecasts.names[i],
-            *(v[measured[:, i], i] for v in (forecasts.predicted, forecasts.actual)),
+            *(
+                v[measured[:, i], i]
+                for v in (forecasts.ranking, forecasts.predicted, forecasts.actual)
+            ),
         )
         for i in usable
     }

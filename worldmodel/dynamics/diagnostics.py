@@ -19,6 +19,8 @@ class Forecasts:
     counts: Tensor
     """[H] The measured values behind each."""
     names: list[str]
+    ranking: Tensor
+    """[B, C] The same as `predicted`, from other samples: sorting by it sorts none of the noise."""
     predicted: Tensor
     """[B, C] One step ahead, for the numeric columns `names`, in the user's units."""
     actual: Tensor
@@ -103,7 +105,10 @@ def forecast(
         ]
         squares.append((torch.stack(errors) * measured).sum((1, 2)))
         counts.append(real.measured[:, : len(model.schema.observed)].sum())
-        first = first or [drawn.mean(1), truth.masked_fill(measured == 0, torch.nan)]
+        first = first or [
+            *(half.mean(1) for half in drawn.chunk(2, 1)),
+            truth.masked_fill(measured == 0, torch.nan),
+        ]
 
         goes_on = ~episodes.is_last[row] & scored.roll(-1)[row]
         state = take(state, goes_on.repeat_interleave(samples).nonzero()[:, 0])

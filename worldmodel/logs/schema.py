@@ -28,7 +28,8 @@ def spellings(column: pl.Series) -> list[str]:
     counts = column.drop_nulls().rename("text").value_counts()
     ranked = counts.sort("count", "text", descending=[True, False])
     key = pl.col("text").str.to_lowercase()
-    return ranked.filter(key.is_first_distinct()).sort(key)["text"].to_list()
+    number = key.cast(pl.Float64, strict=False)
+    return ranked.filter(key.is_first_distinct()).sort(number, key)["text"].to_list()
 
 
 def codes(column: pl.Series, categories: list[str]) -> NDArray[np.float64]:
