@@ -12,6 +12,7 @@ from evaluation.annotations import Notes, as_examples
 from evaluation.behaviour import behaviour, calibrate
 from evaluation.evidence import Evidence
 from evaluation.fqe import CriticValues, FreshValues, Values, fit_q
+from evaluation.stacking import choices_at_like_rows, stack
 from evaluation.targets import Target
 from worldmodel.beliefs import Beliefs
 from worldmodel.dynamics.model import WorldModel
@@ -73,6 +74,16 @@ class Examiner:
         )
         self.behaviour = torch.cat([fold.behaviour for fold in self.folds])
         self.logged_q = self._pool(*(f.held_out.apply(f.logged_q)[:, 0] for f in self.folds))
+
+    @torch.no_grad()
+    def informed_by(self, target: Target) -> "Examiner":
+        """A copy whose estimated propensities also draw on this given policy."""
+        informed, logs = copy.copy(self), self.logs
+        episodes, n = logs.episodes, logs.episodes.n_rows
+        if episodes.propensity is None:
+            counts = choices_at_like_rows(episodes, logs.state.known[:n], logs.practice.shape[1])
+            informed.behaviour = stack(episodes, self.behaviour, counts, target(logs)[:n])
+        return informed
 
     @torch.no_grad()
     def fit(self, targets: list[Target], critic: ActionValues | None = None) -> list[Values]:

@@ -11,13 +11,13 @@ from evaluation.confounding import overturning_strength
 from evaluation.estimators import ESTIMATORS, Trajectories, effective_size, wdr, weighted_mean
 from evaluation.evidence import Evidence
 from evaluation.intervals import Interval, Statistic, bootstrap
-from evaluation.verdict import FEWEST_EFFECTIVE, Findings, decide
+from evaluation.verdict import FEWEST_EFFECTIVE, MOST_DRIFT, MOST_UNSUPPORTED, Findings, decide
 from worldmodel.networks import pick
 
 PRIMARY = "wdr"
 RIVALS = ("wis", "cwpdis")
 NO_INTERVAL = "No interval: resampling the test episodes would not show the error of the fit."
-NO_SUPPORT = "Too few test groups carry weight under this estimator."
+NO_SUPPORT = "Too few held-out groups follow the policy closely enough to support this figure."
 
 
 def rewarded_size(x: Trajectories) -> float:
@@ -37,6 +37,15 @@ def unsupported_actions(evidence: Evidence, x: Trajectories, rare: float) -> flo
     chance = episodes.pad(extra.sum(-1) * evidence.followed)
     reaching = torch.nn.functional.pad(x.relative_weight[:, :-1], (1, 0), value=1.0)
     return float(weighted_mean(chance, reaching, None).nan_to_num() @ x.discounts)
+
+
+def weight_drift(x: Trajectories) -> float:
+    """How far the ratios of an episode sum above their count, less three standard errors.
+
+    With the right propensities a ratio averages at most 1, so a positive figure shows wrong ones.
+    """
+    excess = (x.log_ratio.exp() - 1) @ x.discounts
+    return float(excess.mean() - 3 * excess.std(correction=0) / len(excess) ** 0.5)
 
 
 def imputed_share(evidence: Evidence) -> float:
@@ -67,21 +76,36 @@ def _assess(
     gains = {f"{name} gain": gain(statistic) for name, statistic in compared.items()}
     statistics = others | compared | gains | {"logged": logged}
     found = bootstrap(statistics, episodes.group, resamples, seed)
-    found[PRIMARY] = found[PRIMARY].widened(found["handed back"])
+    found[PRIMARY] = _hedged(found[PRIMARY], found["handed back"])
+    difference = _hedged(found[f"{PRIMARY} gain"], found["handed back gain"])
+    unsupported, drift = unsupported_actions(evidence, x, _rare(evidence)), weight_drift(x)
+    if unsupported > MOST_UNSUPPORTED or drift > MOST_DRIFT:
+        # The weights are wrong, and resampling them would not show by how much.
+        found[PRIMARY], difference = Interval(found[PRIMARY].value), Interval(difference.value)
     sizes, change = _sizes(x), (evidence.policy - evidence.logs.practice)[: episodes.n_rows]
     findings = Findings(
         policy=found[PRIMARY],
-        difference=found[f"{PRIMARY} gain"].widened(found["handed back gain"]),
+        difference=difference,
         trusting=found[f"{PRIMARY} gain"],
         rivals={n: found[f"{n} gain"] for n in RIVALS if sizes[n] >= FEWEST_EFFECTIVE},
         groups=len(episodes.group.unique()),
         ess=sizes[PRIMARY],
-        unsupported=unsupported_actions(evidence, x, _rare(evidence)),
+        unsupported=unsupported,
+        drift=drift,
         imputed=imputed_share(evidence),
         return_range=(float(returns.min()), float(returns.max())),
         departure=float(change.abs().sum(-1).mean() / 2),
     )
     return findings, found
+
+
+def _hedged(trusting: Interval, handed_back: Interval) -> Interval:
+    """Allow the part of a gain that only fitted values vouch for to be none, or 25% more."""
+    value, low, high = trusting
+    if value is None or low is None or high is None or handed_back.value is None:
+        return Interval(value)
+    more = (value - handed_back.value) / 4
+    return trusting.widened(handed_back).widened(Interval(None, low + more, high + more))
 
 
 def _sizes(x: Trajectories) -> dict[str, float]:

@@ -9,6 +9,7 @@ Verdict = Literal["better", "worse", "inconclusive"]
 FEWEST_GROUPS = 30
 FEWEST_EFFECTIVE = 30
 MOST_UNSUPPORTED = 0.1
+MOST_DRIFT = 0.1
 MOST_IMPUTED = 0.2
 
 
@@ -31,6 +32,8 @@ class Findings:
     return_range: tuple[float, float]
     departure: float
     """The share of decisions in which the policy differs from its copy of practice."""
+    drift: float = 0.0
+    """Above zero if the importance ratios are too large for the propensities to be right."""
 
 
 def decide(found: Findings) -> tuple[Verdict, list[str]]:
@@ -53,6 +56,8 @@ def _doubts(found: Findings) -> list[str]:
             "The controller stays with logged practice, because the model found no gain that the "
             "validation logs bore out. More logs, or more varied actions, might reveal one."
         )
+    elif found.difference.low is None:
+        doubts.append("The logs support no interval for the difference. More episodes would help.")
     elif sign == 0 and found.trusting.sign != 0:
         doubts.append(
             "The difference depends on estimates of what would follow where logs are cut or stop "
@@ -72,6 +77,11 @@ def _doubts(found: Findings) -> list[str]:
         doubts.append(
             f"The policy takes {found.unsupported:.2f} actions an episode that logged practice "
             "almost never takes in that situation. Logs that try them would help, or fewer bins."
+        )
+    if found.drift > MOST_DRIFT:
+        doubts.append(
+            "The probabilities of the logged actions cannot be right: the importance ratios "
+            "average well above 1. Logged propensities would help, or more episodes."
         )
     if found.imputed > MOST_IMPUTED:
         doubts.append(

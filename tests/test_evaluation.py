@@ -16,6 +16,7 @@ from evaluation.examiner import Fold, _deflated
 from evaluation.fqe import FreshValues, fit_q
 from evaluation.intervals import Interval
 from evaluation.judge import judge
+from evaluation.stacking import choices_at_like_rows, stack
 from evaluation.targets import fixed
 from evaluation.verdict import Findings, decide
 from worldmodel.beliefs import Beliefs
@@ -172,6 +173,25 @@ def test_requests_go_where_a_certain_policy_first_leaves_the_logs():
     assert logs.episodes.step[row].diff().max() == 0  # The heaviest weights come first.
 
 
+def test_wrong_propensities_rule_out_a_verdict():
+    logs = coin_logs()
+    wrong = torch.tensor([0.7, 0.3]).double().expand(logs.episodes.n_rows, 2)
+    assert any("cannot be right" in r for r in judge(evidence_of(logs, behaviour=wrong))["reasons"])
+
+
+@pytest.mark.parametrize("source", ["like rows", "policy"])
+def test_stacking_finds_propensities_that_the_model_missed(source):
+    rng = np.random.default_rng(1)
+    state = rng.integers(4, size=8000)
+    chance = np.array([0.1, 0.3, 0.6, 0.9])[state]
+    episodes = coin_logs(a=lambda _: 1.0 * (rng.random(8000) < chance)).episodes
+    truth, even = torch.tensor(np.stack([1 - chance, chance], 1)), torch.full((8000, 2), 0.5)
+    known = torch.tensor(state * (source == "like rows")).float()[:, None]
+    policy = (3 * truth).softmax(-1).float() if source == "policy" else even
+    found = stack(episodes, even.double(), choices_at_like_rows(episodes, known, 2), policy)
+    assert (found - truth).abs().mean() < 0.025
+
+
 def test_confounding_strength_by_hand():
     """At odds ratio 2, weights of 3/4 and 3/2 on surprises of 1 and -1 lower their mean by 3/8."""
     reward, zeros = torch.tensor([[1.0], [-1.0]]), torch.zeros(2, 1)
@@ -231,6 +251,7 @@ SOUND = Findings(Interval(0.5, 0.3, 0.7), GAIN, GAIN, {"wis": GAIN}, 500, 200, 0
         ),
         ({"policy": Interval(1.4, 1.2, 1.6)}, "outside the range"),
         ({"rivals": {"wis": Interval(-0.3, -0.5, -0.1)}}, "disagree"),
+        ({"drift": 0.5}, "cannot be right"),
         ({"departure": 0}, "stays with logged practice"),
     ],
 )

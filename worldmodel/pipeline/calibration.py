@@ -102,12 +102,13 @@ def _learned(config: Config, process: ProcessConfig, folder: Path) -> list[Recor
 def _given(config: Config, process: ProcessConfig, folder: Path) -> list[Record]:
     seed, (table, states) = config.seed or 0, process.simulate_with_states(config.seed or 0)
     logs = read_logs(config.data, seed, table)
-    episodes, examiner = logs.episodes, cross_fitted(config, logs, folder)
+    episodes, fitted = logs.episodes, cross_fitted(config, logs, folder)
     propensity, records = torch.tensor(table["propensity"].to_numpy()), []
     for name, policy in given_targets(process).items():
         chances, truth = torch.from_numpy(policy[states]), process.process.value(policy)
         q = torch.from_numpy(process.process.action_values(policy)[episodes.step, states])
         target = targets.given(chances.float())
+        examiner = fitted.informed_by(target)
         values = examiner.fit([target])
         (evidence,) = examiner.evidence([target], values)
         record = _record(name, "none", truth, judge(evidence, None, RESAMPLES, seed))

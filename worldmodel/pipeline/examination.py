@@ -74,7 +74,8 @@ def examine(
         target = targets.learned(choose)
     else:
         log.info("Evaluating on every episode, in %d folds", config.evaluate.folds)
-        examiner, target, critic = cross_fitted(config, logs, folder), targets.given(given), None
+        target, critic = targets.given(given), None
+        examiner = cross_fitted(config, logs, folder).informed_by(target)
         seen, test = (Beliefs.of(model, logs.split(n), config.discount) for n in ("train", "test"))
         choose = targets.cloned(target, seen)
 
