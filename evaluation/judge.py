@@ -127,7 +127,11 @@ def judge(
     c_returns, c_weights = c_pdis_episodes(evidence, x, notes)
     estimators: dict[str, Statistic] = {name: partial(f, x) for name, f in ESTIMATORS.items()}
     estimators["c_pdis"] = partial(weighted_mean, c_returns, None)
-    findings, found = _assess(evidence, x, estimators, resamples, seed)
+    excess: Statistic = partial(weighted_mean, c_weights - 1, None)
+    findings, found = _assess(evidence, x, estimators | {"excess": excess}, resamples, seed)
+    # C-PDIS's weights average 1 unless the chance of each annotation was misjudged.
+    if notes and found["excess"].sign and abs(found["excess"].value or 0) > 0.01:
+        found["c_pdis"] = Interval(found["c_pdis"].value)
     verdict, reasons = decide(findings)
     sizes = _sizes(x) | {"c_pdis": float(effective_size(c_weights / c_weights.max()))}
     estimates = {name: _plain(found[name]) | {"ess": sizes[name]} for name in estimators}

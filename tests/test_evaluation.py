@@ -114,7 +114,7 @@ def test_actions_that_practice_never_takes_rule_out_a_verdict():
     timid = torch.tensor([1 - 1e-5, 1e-5]).double().expand(logs.episodes.n_rows, 2)
     results = judge(evidence_of(logs, behaviour=timid))
     assert results["test"]["unsupported_actions"] == pytest.approx(3.2, abs=0.01)
-    assert results["verdict"] == "inconclusive"
+    assert (results["verdict"], results["policy"]["low"]) == ("inconclusive", None)
 
 
 def exact_notes(logs, chance=0.8):
@@ -145,6 +145,13 @@ def test_c_pdis_stays_unbiased_when_only_some_states_are_annotated():
     values = (exact_notes(logs) + 5 + 2.5 * left).masked_fill(~high, torch.nan)
     found = judge(evidence_of(logs), Notes(values, follow_logged=False))["estimates"]["c_pdis"]
     assert found["low"] < 3.2 + 10 < found["high"] < found["low"] + 1.2
+
+
+def test_c_pdis_has_no_interval_when_its_weights_do_not_average_one():
+    logs = coin_logs()
+    values = exact_notes(logs).masked_fill(torch.rand(8000, 1) > 0.05, torch.nan)
+    wrong = evidence_of(logs, behaviour=torch.tensor([0.3, 0.7]).double().expand(8000, 2))
+    assert judge(wrong, Notes(values, follow_logged=False))["estimates"]["c_pdis"]["low"] is None
 
 
 def test_imputation_completes_annotations_from_like_steps():
@@ -247,7 +254,7 @@ SOUND = Findings(Interval(0.5, 0.3, 0.7), GAIN, GAIN, {"wis": GAIN}, 500, 200, 0
         ({"difference": Interval(0.3, -0.1, 0.7)}, "depends on estimates"),
         (
             dict.fromkeys(["difference", "trusting", "policy"], Interval(None)),
-            "does not exclude zero",
+            "no interval",
         ),
         ({"policy": Interval(1.4, 1.2, 1.6)}, "outside the range"),
         ({"rivals": {"wis": Interval(-0.3, -0.5, -0.1)}}, "disagree"),
