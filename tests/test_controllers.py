@@ -128,7 +128,7 @@ def test_the_value_gradient_alone_repairs_a_model_that_is_blind_to_actions(clini
     planner.fit()
     before, encoder = clinic_value(Policy(model, planner.module.rule)), copy.deepcopy(model.encoder)
 
-    tuner = Fitting("finetune", {"likelihood_weight": 0}, "", tmp_path)
+    tuner = Fitting("finetune", {"likelihood_weight": 0, "learning_rate": 3e-4}, "", tmp_path)
     tuner.module.prepare(model, planner.module, train)
     tuner.fit()
     assert before < 0.3
