@@ -8,8 +8,8 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from controllers.base import Controller
-from controllers.validation import LARGEST_RATIO, gain_by_step, mean_and_error
-from evaluation.estimators import one_step_dr
+from controllers.validation import gain_by_step, mean_and_error
+from evaluation.estimators import LARGEST_RATIO, one_step_dr
 from worldmodel.beliefs import Beliefs
 from worldmodel.dynamics.model import WorldModel
 from worldmodel.dynamics.transition import Followed, Prediction

@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
-from evaluation.estimators import one_step_dr
+from evaluation.estimators import LARGEST_RATIO, one_step_dr
 from worldmodel.beliefs import Beliefs
 from worldmodel.rule import average_out
 
-LARGEST_RATIO = 50.0
 NO_TRUST, SHOWN, FULL_TRUST = 0.5, 1.5, 2.5
 """In standard errors. Trust grows from the first to the last. A column must pass the second."""
 
@@ -49,7 +48,7 @@ def borne_out(logs: Beliefs, q: Tensor, realised: Tensor, usual: Tensor) -> Tens
     squashed = (predicted / logs.logged(predicted).square().mean().sqrt()).tanh()
     score = logs.logged(squashed - (logs.practice * squashed).sum(-1, keepdim=True))
     totals = by_group(score * (realised - logs.logged(usual)) * logs.episodes.acted, logs)
-    # The scatter is taken about zero, so a handful of groups can never look significant.
+    # The scatter is taken about zero, so G groups can show at most sqrt(G) standard errors.
     return (totals.sum() / totals.norm()).nan_to_num(0)
 
 

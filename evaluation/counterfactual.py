@@ -33,6 +33,25 @@ def augmented_behaviour(behaviour: Tensor, action: Tensor, shares: Tensor, kind:
     return augmented
 
 
+def behaviour_when_asked(
+    behaviour: Tensor, action: Tensor, shares: Tensor, asked: Tensor
+) -> Tensor:
+    """[N, A] pb+ when the history decides which actions [N, A] are `asked` for unless logged.
+
+    Some requests may have gone unanswered, so the shares are means over the steps with as many.
+    """
+    n_asked = asked.sum(-1, keepdim=True)
+    n_open, sizes = n_asked[:, 0] - pick(asked, action).long(), torch.arange(asked.shape[1] + 1)
+    kept = (1 / (1 + sizes.to(shares.dtype))).scatter_reduce(
+        0, n_open, pick(shares, action), "mean", include_self=False
+    )
+    each = (1 - kept) / sizes.clamp(min=1)
+    # Logging an action that was asked for leaves one request fewer.
+    fewer, inside = (n_asked - 1).clamp(min=0), (behaviour * asked).sum(-1, keepdim=True)
+    as_annotation = (inside - behaviour) * each[fewer] + (1 - inside) * each[n_asked]
+    return torch.where(asked, behaviour * kept[fewer] + as_annotation, behaviour * kept[n_asked])
+
+
 def step_terms(
     target: Tensor, augmented: Tensor, shares: Tensor, action: Tensor, annotations: Tensor
 ) -> tuple[Tensor, Tensor]:

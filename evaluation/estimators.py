@@ -5,7 +5,8 @@ Each takes `counts` [..., B], how many times each episode is drawn, and returns 
 each draw. A bootstrap is then one matrix product, renormalised within each resample.
 """
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -58,6 +59,12 @@ class Trajectories:
         """Weights over each step's largest, which cannot overflow however long the episodes."""
         return (self.log_weight - self.log_weight.detach().amax(0).nan_to_num(neginf=0)).exp()
 
+    @cached_property
+    def capped(self) -> "Trajectories":
+        """The same episodes, with ratios lowered to keep each weight within sqrt(B)."""
+        excess = (self.log_weight - math.log(len(self.reward)) / 2).clamp(min=0)
+        return replace(self, log_ratio=self.log_ratio - F.pad(excess, (1, 0)).diff(dim=1))
+
 
 def weighted_mean(values: Tensor, weight: Tensor | None, counts: Tensor | None) -> Tensor:
     """The mean over episodes of values [B] or [B, T]. NaN where the weights sum to zero."""
@@ -105,6 +112,15 @@ def wdr(x: Trajectories, counts: Tensor | None = None) -> Tensor:
     return weighted_mean(x.v[:, 0], None, counts) + correction
 
 
+def capped_wdr(x: Trajectories, counts: Tensor | None = None) -> Tensor:
+    """WDR with no weight above the square root of the number of episodes (Ionides, 2008).
+
+    One freak episode cannot then carry the estimate. The price is some of Q's error, which
+    vanishes as the logs grow.
+    """
+    return wdr(x.capped, counts)
+
+
 ESTIMATORS = {
     "is": importance_sampling,
     "wis": wis,
@@ -113,6 +129,10 @@ ESTIMATORS = {
     "dr": dr,
     "wdr": wdr,
 }
+
+
+LARGEST_RATIO = 50.0
+"""Checks that steer training or shrink fitted values, and give no estimate, clip ratios here."""
 
 
 def effective_size(weight: Tensor) -> Tensor:

@@ -105,16 +105,16 @@ class Evidence:
         lost = (followers < FEWEST_FOLLOWERS) & (followers < running.sum(0) / 2)
         return int(lost.nonzero()[0]) if lost.any() else None
 
-    def trajectories(self, handed_back: bool = False) -> Trajectories:
+    def trajectories(self, handed_back: bool = False, limited: bool = True) -> Trajectories:
         """The policy's episodes. One that is cut, or meets a missing action, earns its value.
 
-        With `handed_back`, logged practice takes over there, and also where the logs stop
-        following the policy. No gain then rests on the fitted values alone.
+        With `handed_back`, logged practice takes over there and, if `limited`, where the logs
+        stop following the policy. No gain then rests on the fitted values alone.
         """
         episodes, own = self.episodes, self.value[: self.episodes.n_rows]
         later = self.logged_value if handed_back else self.value
         counted, stops = self.followed, self._first_gap
-        if handed_back and (limit := self.steps_followed) is not None:
+        if handed_back and limited and (limit := self.steps_followed) is not None:
             stops = stops & (episodes.step <= limit) | counted & (episodes.step == limit)
             counted = counted & (episodes.step < limit)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from evaluation.annotations import Notes, as_examples
 from evaluation.behaviour import behaviour, calibrate
+from evaluation.estimators import LARGEST_RATIO
 from evaluation.evidence import Evidence
 from evaluation.fqe import CriticValues, FreshValues, Values, fit_q
 from evaluation.stacking import choices_at_like_rows, stack
@@ -117,14 +118,18 @@ class Examiner:
         held_out = [fold.held_out for fold in self.folds]
         q = self._pool(*(logs.apply(own) for logs, own in zip(held_out, values, strict=True)))
         return [
-            Evidence(
-                self.logs, self._pool(*map(target, held_out)), self.behaviour, own, self.logged_q
-            )
+            Evidence(self.logs, self.policy(target), self.behaviour, own, self.logged_q)
             for target, own in zip(targets, q.unbind(1), strict=True)
         ]
 
+    def policy(self, target: Target) -> Tensor:
+        """[N + E, A] A target's probabilities in the held-out episodes."""
+        return self._pool(*(target(fold.held_out) for fold in self.folds))
+
     def _pool(self, *parts: Tensor) -> Tensor:
         """Join the folds' points: all their rows, then all the points after last rows."""
+        if len(parts) == 1:
+            return parts[0]
         sizes = [fold.held_out.episodes.n_rows for fold in self.folds]
         rows, finals = zip(
             *((p[:n], p[n:]) for p, n in zip(parts, sizes, strict=True)), strict=True
@@ -142,7 +147,9 @@ def _deflated(fold: Fold, target: Target, q: Values) -> Head:
         return logged + share * (q(at) - logged)
 
     logs, policy = fold.validation, target(fold.validation)
-    excess = (logs.logged(policy) / logs.propensity.clamp(min=0.02) - 1) * logs.episodes.acted
+    excess = (
+        logs.logged(policy) / logs.propensity.clamp(min=1 / LARGEST_RATIO) - 1
+    ) * logs.episodes.acted
 
     def unexplained(share: float) -> Tensor:
         """How much better the policy's own actions turned out than the blend expected."""

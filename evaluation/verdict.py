@@ -33,7 +33,7 @@ class Findings:
     departure: float
     """The share of decisions in which the policy differs from its copy of practice."""
     drift: float = 0.0
-    """Above zero if the importance ratios are too large for the propensities to be right."""
+    """Above zero if the importance ratios show that the propensities are wrong."""
 
 
 def decide(found: Findings) -> tuple[Verdict, list[str]]:
@@ -81,7 +81,7 @@ def _doubts(found: Findings) -> list[str]:
     if found.drift > MOST_DRIFT:
         doubts.append(
             "The probabilities of the logged actions cannot be right: the importance ratios "
-            "average well above 1. Logged propensities would help, or more episodes."
+            "do not average 1. Logged propensities would help, or more episodes."
         )
     if found.imputed > MOST_IMPUTED:
         doubts.append(

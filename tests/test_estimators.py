@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
 
 from evaluation import counterfactual as cf
-from evaluation.estimators import ESTIMATORS, Trajectories, effective_size
+from evaluation.estimators import ESTIMATORS, Trajectories, capped_wdr, effective_size, wdr
 from evaluation.intervals import Interval, _student_quantile, bootstrap
 from worldmodel.networks import pick
 
@@ -111,6 +111,25 @@ def test_long_episodes_do_not_overflow_and_no_weight_is_no_estimate():
     for name in ("wis", "cwpdis", "wdr"):
         assert ESTIMATORS[name](Trajectories(ones, ones, 0 * ones, 0 * ones, 1.0)) == 3000
         assert ESTIMATORS[name](Trajectories(-torch.inf * ones, ones, ones, ones, 1.0)).isnan()
+
+
+def test_capped_weights_by_hand():
+    """Of four episodes, the first has weights 8, 1, 3 and then 0. The cap is 2."""
+    ratio, zeros = torch.ones(4, 4), torch.zeros(4, 4)
+    ratio[0] = torch.tensor([8, 1 / 8, 3, 0])
+    x = Trajectories(ratio.log(), zeros.index_fill(0, torch.tensor(0), 1), zeros, zeros, 1.0)
+    assert wdr(x) == pytest.approx(8 / 11 + 1 / 4 + 3 / 6)
+    assert capped_wdr(x) == pytest.approx(2 / 5 + 1 / 4 + 2 / 5)
+
+
+@given(st.integers(0, 10_000))
+def test_the_augmented_policy_of_a_known_design_is_the_mean_share(seed):
+    generator, action = torch.Generator().manual_seed(seed), torch.arange(5)
+    behaviour = torch.randn(5, generator=generator).softmax(0).expand(5, 5)
+    asked = (torch.rand(5, generator=generator) < 0.5).expand(5, 5)
+    shares = cf.equal_shares(action, torch.where(asked, 0.0, torch.nan))
+    found = cf.behaviour_when_asked(behaviour, action, shares, asked)
+    torch.testing.assert_close(found, behaviour @ shares)
 
 
 def mean_of(values):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from toys import random_model, read
 
-from evaluation.annotations import Notes, as_examples, log_need, most_needed
+from evaluation.annotations import Notes, as_examples
 from evaluation.behaviour import behaviour, calibrate
 from evaluation.confounding import overturning_strength
 from evaluation.estimators import Trajectories, pdis, wdr
@@ -16,6 +16,7 @@ from evaluation.examiner import Fold, _deflated
 from evaluation.fqe import FreshValues, fit_q
 from evaluation.intervals import Interval
 from evaluation.judge import judge
+from evaluation.requests import log_need, most_needed
 from evaluation.stacking import choices_at_like_rows, stack
 from evaluation.targets import fixed
 from evaluation.verdict import Findings, decide
@@ -115,6 +116,7 @@ def test_actions_that_practice_never_takes_rule_out_a_verdict():
     results = judge(evidence_of(logs, behaviour=timid))
     assert results["test"]["unsupported_actions"] == pytest.approx(3.2, abs=0.01)
     assert (results["verdict"], results["policy"]["low"]) == ("inconclusive", None)
+    assert {estimate["low"] for estimate in results["estimates"].values()} == {None}
 
 
 def exact_notes(logs, chance=0.8):
@@ -152,6 +154,51 @@ def test_c_pdis_has_no_interval_when_its_weights_do_not_average_one():
     values = exact_notes(logs).masked_fill(torch.rand(8000, 1) > 0.05, torch.nan)
     wrong = evidence_of(logs, behaviour=torch.tensor([0.3, 0.7]).double().expand(8000, 2))
     assert judge(wrong, Notes(values, follow_logged=False))["estimates"]["c_pdis"]["low"] is None
+
+
+def requested(evidence, exact, count):
+    need = log_need(evidence.logs, evidence.policy, evidence.behaviour)
+    chosen = most_needed(evidence.logs, need, None, count)
+    return torch.full_like(exact, torch.nan).index_put(chosen, exact[chosen])
+
+
+def test_trusted_requests_narrow_the_verdict_more_than_random_ones():
+    """With 12 actions, the policy favours one that practice takes as seldom as the others."""
+    rng = np.random.default_rng(2)
+    action = rng.integers(12, size=8000).astype(float)
+    logs = coin_logs(
+        a=lambda _: action, r=lambda _: 1.0 * (action == 3), p=lambda _: 0 * action + 1 / 12
+    )
+    logs = replace(
+        logs, situation=logs.situation._replace(practice=torch.full((10_000, 12), 1 / 12))
+    )
+    policy, zero = logs.practice.lerp(torch.eye(12)[3], 5 / 11), torch.zeros(10_000, 12)
+    evidence = Evidence(logs, policy, behaviour(logs, (1, 0)), zero, zero)
+    exact = (torch.eye(12)[3] + 0.5 * (3 - logs.episodes.step[:, None])).scatter(
+        1, logs.episodes.action[:, None], torch.nan
+    )
+    at_random = exact.masked_fill(torch.rand_like(exact) > 2400 / 88_000, torch.nan)
+    widths = []
+    for values in (requested(evidence, exact, 2400), at_random):
+        found = judge(evidence, Notes(values, follow_logged=False, trusted=True))["policy"]
+        assert found["estimator"] == "c_pdis"
+        assert found["low"] < 2 < found["high"]
+        widths.append(found["high"] - found["low"])
+    assert widths[0] < 0.7 * widths[1]
+
+
+def test_biased_annotations_reach_the_verdict_only_if_trusted():
+    logs = coin_logs()
+    lazy = evidence_of(logs, policy=TARGET.flip(0).expand_as(logs.practice), q=exact_q(logs, 0.2))
+    notes = Notes(exact_notes(logs, 0.2) + 2, follow_logged=False)
+    assert judge(lazy, notes)["verdict"] == "worse"
+    assert judge(lazy, replace(notes, trusted=True))["policy"]["value"] > 2
+
+
+def test_a_request_does_not_depend_on_the_logged_action_or_its_propensity():
+    logs = coin_logs(n=50, p=lambda c: 0.2 + 0.6 * c["a"])
+    need = log_need(logs, TARGET.expand_as(logs.practice), behaviour(logs, (1, 0)))
+    assert need[logs.episodes.first_rows].std(0).max() < 1e-3
 
 
 def test_imputation_completes_annotations_from_like_steps():

@@ -16,7 +16,7 @@ from worldmodel.logs.given import decisions, from_columns
 from worldmodel.logs.reading import read_logs
 from worldmodel.pipeline.cli import main
 from worldmodel.pipeline.config import to_yaml
-from worldmodel.pipeline.study import tabulate
+from worldmodel.pipeline.studies.calibration_tables import summarise, tabulate
 
 QUICK = {"model": {"width": 16, "trainer": {"max_steps": 20}}}
 COLUMNS = {"evaluate": {"policy_columns": ["p_blue", "p_red", "p_rest"]}}
@@ -97,6 +97,11 @@ def test_requests_can_be_filled_in_and_used_and_each_evaluation_is_counted(tmp_p
     )
     test = worldmodel.load("run").results["test"]
     assert (test["annotations"], test["reads"]) == (30, 2)
+    assert main(["annotate", "run", "--count", "30", "--out", "more.csv"]) == 0
+    more = pl.read_csv("more.csv").join(
+        pl.read_csv("ask.csv"), on=["stay", "hour", "drug"], how="anti"
+    )
+    assert len(more) == 30
     assert "2 times" in Path("run/report.html").read_text()
 
 
@@ -162,17 +167,18 @@ def test_the_documented_estimator_example_runs():
     assert names["found"]["wdr"] == pytest.approx((3.2, 3.15, 3.25), abs=0.08)
 
 
-def test_the_study_counts_a_missing_interval_as_a_miss():
+def test_the_study_tells_a_missing_interval_from_a_miss():
     shared = {"process": "p", "episodes": 1, "target": "t", "annotations": "none", "truth": 1.0}
-    shared |= {f"{name}_value": 4.0 for name in ("wdr", "oracle", "wis", "is", "c_pdis")}
-    shared |= {"logged_truth": 0.25, "c_pdis_low": 2.0, "c_pdis_high": 5.0, "wdr_high": 5.0}
+    shared |= {f"{name}_value": 4.0 for name in ("primary", "wdr", "wis", "is", "c_pdis")}
+    shared |= {"logged_truth": 1.25, "c_pdis_low": 2.0, "c_pdis_high": 5.0, "primary_high": 5.0}
     ends = [(0.0, "better"), (None, "inconclusive"), (3.0, "worse"), (1.0, "better")]
-    records = pl.DataFrame([shared | {"wdr_low": low, "verdict": said} for low, said in ends])
+    records = pl.DataFrame(
+        [shared | {"primary_low": low, "verdict": said, "oracle_value": 3.0} for low, said in ends]
+    )
     (row,) = tabulate(records).to_dicts()
-    assert [row[key] for key in ("n", "covered", "better", "gain", "rmse_wdr")] == [
-        4,
-        0.5,
-        0.5,
-        0.75,
-        3,
-    ]
+    keys = "n", "intervals", "covered", "better", "gain", "rmse_primary"
+    assert [row[key] for key in keys] == [4, 3, 2, 2, -0.25, 3]
+    pooled = dict(summarise(records).iter_rows())
+    assert pooled["Intervals that cover the truth"] == "2 of 3"
+    assert pooled["Policies that are no better, called better"] == "2 of 4"
+    assert pooled["RMSE of the primary estimator, and of WDR given the truth"] == "3.000, 2.000"

@@ -42,7 +42,8 @@ def _short(text: str) -> str:
 @style
 def values(results: dict[str, Any]) -> str:
     """Logged practice and the main estimators. Intervals far wider than the rest run off."""
-    shown = {ESTIMATOR_NAMES[n]: results["estimates"][n] for n in ("wdr", "wis", "c_pdis")}
+    names = list(dict.fromkeys([results["policy"]["estimator"], "wis", "c_pdis", "wdr"]))[:3]
+    shown = {ESTIMATOR_NAMES[name]: results["estimates"][name] for name in names}
     rows = {"Logged practice": results["logged"], **shown}
     figure = Figure(figsize=(6.4, 2.3), layout="constrained")
     axes = figure.subplots()

@@ -13,6 +13,7 @@ BASELINE_NAMES = {
     "best_constant": "Best constant",
 }
 ESTIMATOR_NAMES = {
+    "capped_wdr": "Capped doubly robust",
     "wdr": "Weighted doubly robust",
     "dr": "Doubly robust",
     "wis": "Weighted importance sampling",

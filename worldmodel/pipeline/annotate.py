@@ -1,23 +1,22 @@
 """`worldmodel annotate`: a table of the annotations that would narrow the intervals most."""
 
 import logging
+import tempfile
 from pathlib import Path
 
 import polars as pl
 import torch
 from torch import Tensor
 
-from evaluation import targets
-from evaluation.annotations import log_need, most_needed
-from evaluation.behaviour import behaviour, calibrate
+from evaluation.requests import log_need, most_needed
 from worldmodel import saved
-from worldmodel.beliefs import Beliefs
 from worldmodel.errors import InputError
 from worldmodel.logs.annotations import as_text
 from worldmodel.logs.config import DataConfig
 from worldmodel.logs.reading import Logs
 from worldmodel.pipeline import sources
 from worldmodel.pipeline.config import Config
+from worldmodel.pipeline.examination import held_out
 from worldmodel.pipeline.folder import RunFolder, atomically, refuse_existing
 
 log = logging.getLogger(__name__)
@@ -29,18 +28,15 @@ def write_requests(config: Config, folder: Path, count: int, path: Path, overwri
     if count < 1 or path.suffix.lower() != ".csv":
         raise InputError("annotate needs a --count of 1 or more, and an --out that ends in .csv.")
     refuse_existing(path, overwrite)
-    run, logs = saved.load_run(folder), sources.read(config)
+    saved.load_run(folder)
+    logs = sources.read(config)
     if RunFolder(folder).record()["provenance"]["data_hash"] != logs.digest():
         raise InputError(f"{logs.table.source} has changed since {folder} was trained. Run again.")
     given = sources.given_policy(config, logs)
-    with torch.no_grad():
-        every, validation = (
-            Beliefs.of(run.model, episodes, config.discount)
-            for episodes in (logs.episodes, logs.split("validation"))
-        )
-        target = targets.learned(run.policy.rule) if given is None else targets.given(given)
-        need = log_need(every, target(every), behaviour(every, calibrate(validation)))
-    table = requests(logs, config.data, *most_needed(every, need, logs.annotations, count))
+    with torch.no_grad(), torch.random.fork_rng([]), tempfile.TemporaryDirectory() as scratch:
+        examiner, target = held_out(config, logs, given, folder, Path(scratch))
+        need = log_need(examiner.logs, examiner.policy(target), examiner.behaviour)
+    table = requests(logs, config.data, *most_needed(examiner.logs, need, logs.annotations, count))
     with atomically(path) as partial:
         as_text(table).write_csv(partial, include_bom=True)
     short = " No other annotation would narrow an interval." if len(table) < count else ""

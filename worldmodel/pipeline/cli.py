@@ -1,6 +1,7 @@
 """The `worldmodel` command. Heavy imports wait until the arguments have been understood."""
 
 import argparse
+import importlib
 import logging
 import sys
 from collections.abc import Sequence
@@ -60,7 +61,7 @@ def build_parser() -> argparse.ArgumentParser:
     study = commands.add_parser("study", help=summary, description=summary)
     study.add_argument("name", choices=["calibration"])
     study.add_argument("--out", type=Path, required=True, metavar="DIR", help="resumes if stopped")
-    study.add_argument("--seeds", type=int, default=10, metavar="N", help="default: 10")
+    study.add_argument("--seeds", type=int, metavar="N", help="default: the study's own")
     study.add_argument("--workers", type=int, metavar="N", help="default: one for each core")
     return parser
 
@@ -104,11 +105,12 @@ def _dispatch(options: argparse.Namespace, overrides: dict[str, str]) -> None:
     from worldmodel.pipeline.config import load_config, parse_override
 
     if options.command == "study":
-        from worldmodel.pipeline.study import run_study
-
         if overrides:
             raise InputError(f"study has no option --{min(overrides)}.")
-        print(run_study(options.out, options.seeds, options.workers))
+        if any(n is not None and n < 1 for n in (options.seeds, options.workers)):
+            raise InputError("--seeds and --workers must be 1 or more.")
+        study = importlib.import_module(f"worldmodel.pipeline.studies.{options.name}")
+        print(study.run(options.out, options.seeds, options.workers))
         return
 
     values = {key: parse_override(key, text) for key, text in overrides.items()}

@@ -25,6 +25,7 @@ class EvaluateConfig(Section):
     policy_columns: list[str] | None = Field(default=None, min_length=1)
     folds: int = Field(default=2, ge=2, le=20)
     impute_annotations: bool = False
+    trust_annotations: bool = False
 
 
 class Config(Section):

@@ -55,7 +55,28 @@ def notes_of(config: Config, logs: Logs, is_given: bool) -> Notes | None:
     if logs.annotations is None:
         return None
     follow = config.data.annotations_follow or ("target" if is_given else "logged")
-    return Notes(logs.annotations, follow == "logged", config.evaluate.impute_annotations)
+    how = config.evaluate
+    return Notes(
+        logs.annotations, follow == "logged", how.impute_annotations, how.trust_annotations
+    )
+
+
+def held_out(
+    config: Config, logs: Logs, given: Tensor | None, folder: Path, scratch: Path
+) -> tuple[Examiner, targets.Target]:
+    """The episodes that judge a run's policy, or the one `given`. Fits log under `scratch`.
+
+    `annotate` and `evaluate` must rank the same requests, so each call draws the same numbers.
+    """
+    torch.manual_seed(config.seed or 0)
+    if given is not None:
+        log.info("Fitting a model for each of %d folds", config.evaluate.folds)
+        target = targets.given(given)
+        return cross_fitted(config, logs, scratch).informed_by(target), target
+    # Fine-tuning leaves the encoder alone, so this model's beliefs are the policy's too.
+    model, run = saved.load_model(folder / "model"), saved.load_run(folder)
+    target = targets.learned(run.policy.rule)
+    return Examiner(logs.episodes, [(model, logs.splits)], config.discount, run.critic), target
 
 
 @torch.no_grad()
@@ -63,21 +84,16 @@ def examine(
     config: Config, logs: Logs, given: Tensor | None, folder: Path, test_reads: int
 ) -> tuple[dict[str, Any], str]:
     """`results.json` and `report.html`, for the policy `given` [N, A] or else the folder's own."""
-    # Fine-tuning leaves the encoder alone, so this model's beliefs are the policy's too.
+    log.info("Evaluating on %s", "the test split" if given is None else "every episode")
+    examiner, target = held_out(config, logs, given, folder, folder)
     model, run = saved.load_model(folder / "model"), saved.load_run(folder)
     choose: Callable[[Situation], Tensor]
     if given is None:
-        log.info("Evaluating on the test split")
         choose, critic = run.policy.rule, run.critic
-        examiner = Examiner(logs.episodes, [(model, logs.splits)], config.discount, critic)
         seen, test = examiner.folds[0].seen, examiner.logs
-        target = targets.learned(choose)
     else:
-        log.info("Evaluating on every episode, in %d folds", config.evaluate.folds)
-        target, critic = targets.given(given), None
-        examiner = cross_fitted(config, logs, folder).informed_by(target)
         seen, test = (Beliefs.of(model, logs.split(n), config.discount) for n in ("train", "test"))
-        choose = targets.cloned(target, seen)
+        choose, critic = targets.cloned(target, seen), None
 
     values, notes = examiner.fit([target], critic), notes_of(config, logs, given is not None)
     if notes is not None:

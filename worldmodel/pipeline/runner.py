@@ -115,6 +115,8 @@ def _refuse_unlearnable(config: Config, logs: Logs, is_given: bool) -> None:
             f"{source}: {groups} groups cannot be split into train, validation and test. "
             "Check data.episode and data.group."
         )
+    if config.evaluate.trust_annotations and logs.annotations is None:
+        raise InputError(f"{config.source}: evaluate.trust_annotations needs data.annotations.")
     train = logs.split("train")
     if len(train.action[train.acted].unique()) < 2:
         raise InputError(

@@ -1,4 +1,4 @@
-"""One replication of `study calibration`: fresh logs, and every target judged against its truth.
+"""`study calibration`: on fresh logs, judge each target and compare with its true value.
 
 The table's propensities are withheld, so they are always estimated.
 """
@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from evaluation import targets
-from evaluation.annotations import Notes, log_need, most_needed
+from evaluation.annotations import Notes
 from evaluation.estimators import Trajectories, wdr
 from evaluation.judge import judge
+from evaluation.requests import log_need, most_needed
 from worldmodel import saved
 from worldmodel.logs.episodes import Episodes
 from worldmodel.logs.reading import read_logs
@@ -23,12 +24,16 @@ from worldmodel.networks import pick
 from worldmodel.pipeline.config import Config, load_config
 from worldmodel.pipeline.examination import cross_fitted
 from worldmodel.pipeline.runner import run_stages
+from worldmodel.pipeline.studies.calibration_tables import figure, summarise, tabulate
+from worldmodel.pipeline.studies.common import QUIET, Record, gather, publish
 from worldmodel.processes import ProcessConfig, sepsis
 
 LOGGED_RANDOM = {"sepsis": 0.3, "icu-sepsis": 0.0}
 ANNOTATED_SHARE = 0.1
 RESAMPLES = 1000
-Record = dict[str, Any]
+SIZES = [3000, 1000]
+SEEDS, LEARNED_EVERY = 10, 3
+"""A learned target costs as much as all the given ones together, so it gets fewer seeds."""
 
 
 class Job(NamedTuple):
@@ -39,7 +44,6 @@ class Job(NamedTuple):
 
     @property
     def config(self) -> Config:
-        stages = ("model", "controller", "finetune")
         settings = {
             "seed": self.seed,
             "process.episodes": self.episodes,
@@ -47,8 +51,20 @@ class Job(NamedTuple):
             "data.propensity": None,
             "evaluate.resamples": RESAMPLES,
         }
-        quiet = {f"{stage}.trainer.enable_progress_bar": False for stage in stages}
-        return load_config(self.process, settings | quiet)
+        return load_config(self.process, settings | QUIET)
+
+
+def run(out: Path, seeds: int | None, workers: int | None) -> str:
+    jobs = [
+        Job(process, episodes, learned, seed)
+        for seed in range(seeds or SEEDS)
+        for process in LOGGED_RANDOM
+        for episodes in SIZES
+        for learned in ([False, True] if seed % LEARNED_EVERY == 0 else [False])
+    ]
+    records = gather(replicate, jobs, out, workers)
+    table = tabulate(records)
+    return publish(out, [table, summarise(records)], {"coverage": figure(table)})
 
 
 def given_targets(process: ProcessConfig) -> dict[str, NDArray]:
@@ -63,9 +79,15 @@ def given_targets(process: ProcessConfig) -> dict[str, NDArray]:
             "noiseless": process.clinician(0.0),
             "optimum": sepsis.stationary_optimum(),
         }
-    best = np.eye(logged.shape[1])[process.process.action_values(None)[0].argmax(1)]
-    mixtures = {f"{share:.0%} optimal": (1 - share) * logged + share * best for share in (0.1, 0.3)}
-    return {"logged": logged, "10% random": process.clinician(0.1), **mixtures}
+    q, each = process.process.action_values(None)[0], np.eye(logged.shape[1])
+    best, worst = each[q.argmax(1)], each[np.where(logged > 0, q, np.inf).argmin(1)]
+    return {
+        "logged": logged,
+        "10% random": process.clinician(0.1),
+        "10% worst": 0.9 * logged + 0.1 * worst,
+        "10% optimal": 0.9 * logged + 0.1 * best,
+        "30% optimal": 0.7 * logged + 0.3 * best,
+    }
 
 
 def replicate(job: Job) -> list[Record]:
@@ -81,6 +103,7 @@ def replicate(job: Job) -> list[Record]:
 
 def _record(target: str, annotations: str, truth: float, results: dict[str, Any]) -> Record:
     figures = {name: results["estimates"][name] for name in ("wdr", "wis", "is", "c_pdis")}
+    figures["primary"] = results["policy"]
     return {
         "target": target,
         "annotations": annotations,
@@ -136,7 +159,7 @@ def _annotations(
 
     row = torch.randperm(len(exact))[:budget]
     at_random = only(row, (torch.rand_like(exact) * exact.isfinite())[row].argmax(1))
-    if target == "logged":
+    if target in ("logged", "50% random", "10% worst"):
         return {"biased": at_random + 2 + torch.randn_like(exact)}
     partial = {"random": at_random, "chosen": only(*chosen)}
     return {

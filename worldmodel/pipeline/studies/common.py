@@ -1,0 +1,67 @@
+"""What studies share: run the replications that are missing side by side, and write tables."""
+
+import json
+import multiprocessing
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from pathlib import Path
+from typing import Any, TypeVar
+
+import polars as pl
+import torch
+from matplotlib.figure import Figure
+
+from worldmodel.pipeline.folder import atomically
+from worldmodel.progress import track
+
+Record = dict[str, Any]
+Job = TypeVar("Job", bound=tuple[Any, ...])
+QUIET = {f"{s}.trainer.enable_progress_bar": False for s in ("model", "controller", "finetune")}
+
+
+def _run(replicate: Callable[[Job], list[Record]], job: Job, path: Path) -> None:
+    torch.set_num_threads(1)
+    os.environ["TQDM_DISABLE"] = "1"
+    records = replicate(job)
+    with atomically(path) as partial:
+        partial.write_text(json.dumps(records))
+
+
+def gather(
+    replicate: Callable[[Job], list[Record]], jobs: Sequence[Job], out: Path, workers: int | None
+) -> pl.DataFrame:
+    """Every job's records. Each is kept in a file, so a study that was stopped resumes."""
+    paths = {job: out / "replications" / f"{'-'.join(map(str, job))}.json" for job in jobs}
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        started = [pool.submit(_run, replicate, j, p) for j, p in paths.items() if not p.exists()]
+        try:
+            for done in track(as_completed(started), "logs", total=len(started)):
+                done.result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+    records = [record for path in paths.values() for record in json.loads(path.read_text())]
+    return pl.DataFrame(records, infer_schema_length=None)
+
+
+def markdown(table: pl.DataFrame) -> str:
+    with pl.Config(
+        tbl_rows=-1,
+        tbl_cols=-1,
+        tbl_width_chars=-1,
+        fmt_str_lengths=200,
+        float_precision=3,
+        tbl_formatting="MARKDOWN",
+        tbl_hide_column_data_types=True,
+        tbl_hide_dataframe_shape=True,
+    ):
+        return str(table)
+
+
+def publish(out: Path, tables: list[pl.DataFrame], figures: dict[str, Figure]) -> str:
+    """Write `table.md` and the figures. Returns the tables as text."""
+    text = "\n\n".join(map(markdown, tables))
+    (out / "table.md").write_text(text + "\n", encoding="utf-8")
+    for name, figure in figures.items():
+        figure.savefig(out / f"{name}.png", dpi=150)
+    return text
