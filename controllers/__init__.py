@@ -1,7 +1,18 @@
-"""Controllers trained inside the learned model, and decision-focused fine-tuning."""
+"""Controllers trained inside the learned model or on the logs, and decision-focused fine-tuning."""
 
-from controllers.base import Controller
+from controllers.base import BaseController
 from controllers.ddqn import DoubleDQN
+from controllers.offline import CQL, IQL, BehaviourCloning, LoggedController
+from controllers.planning import Controller
 from controllers.policy_gradient import PolicyGradient
 
-__all__ = ["Controller", "DoubleDQN", "PolicyGradient"]
+__all__ = [
+    "CQL",
+    "IQL",
+    "BaseController",
+    "BehaviourCloning",
+    "Controller",
+    "DoubleDQN",
+    "LoggedController",
+    "PolicyGradient",
+]

@@ -1,47 +1,51 @@
-"""What the model-based controllers share."""
+"""What every controller shares: a critic, the rule, and what validation logs decide about them."""
 
 import copy
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from controllers.imagination import Imagination, Transition
 from controllers.validation import gain_by_step, mean_and_error, restraint
 from worldmodel.beliefs import Beliefs
 from worldmodel.dynamics.model import WorldModel
-from worldmodel.networks import ActionValues, Situation
+from worldmodel.networks import ActionValues, Situation, pick
 from worldmodel.rule import Rule
-from worldmodel.simulator import Simulator
 from worldmodel.training import Metrics, Stage, follow
 
-EXPLORATION = 0.4
-"""The share of imagined actions that are not the controller's own."""
 TARGET_RATE = 0.05
+CLEARLY_BETTER = 2.0
+"""Standard errors by which an earlier checkpoint must beat the last one to replace it."""
 
 
-class Controller(Stage):
-    """Trains `rule` and `critic` on imagined steps alone.
+class Transition(NamedTuple):
+    """B steps, imagined or logged."""
 
-    Logged episodes supply starting histories. Validation logs then set how far the rule may
-    depart from logged practice. A subclass gives `loss`, which imagines new steps at each call.
+    now: Situation
+    action: Tensor
+    reward: Tensor
+    carry: Tensor
+    """The weight of the next value: the discount times the chance of going on."""
+    next: Situation
+    restarted: Tensor
+    """True where the next batch does not go on from `next`."""
+
+
+class BaseController(Stage):
+    """Trains `rule` and `critic`. A subclass gives `loss`.
+
+    Validation logs then choose the checkpoint, and how far the rule may depart from practice.
     """
 
-    EPOCHS = 6
+    EPOCHS = 8
     rule: Rule
     critic: ActionValues
 
-    def __init__(
-        self,
-        width: int,
-        population: int,
-        rollout_length: float,
-        caution: float,
-        learning_rate: float,
-    ) -> None:
+    def __init__(self, width: int, caution: float, learning_rate: float) -> None:
         super().__init__(learning_rate, weight_decay=0.01)
-        self.width, self.population = width, population
-        self.rollout_length, self.caution = rollout_length, caution
+        self.width, self.caution = width, caution
+        self.checkpoints: list[dict[str, Tensor]] = []
 
     def actor(self) -> ActionValues:
         """The network that the rule acts on."""
@@ -58,26 +62,23 @@ class Controller(Stage):
             centre=train.typical_value,
             scale=train.scale,
         )
+        self.critic.table.requires_grad_(model.cells_are_states(train.state))
         self.target = copy.deepcopy(self.critic).requires_grad_(False)
         # A gain is worth pursuing once it is near the standard error of the logs' own mean.
         temperature = self.caution * train.scale / 4 / math.sqrt(len(episodes))
         rare = min(episodes.n_rows**-0.5, 0.25 / n_actions)
         self.rule = Rule(self.actor(), model.schema.action_shape, temperature, rare)
-        self.imagination = Imagination(
-            Simulator(model), train, self.population, self.rollout_length
-        )
         self.updates_per_epoch = min(200, 30 + episodes.n_rows // 200)
-
-    def exploring(self, policy: Tensor, at: Situation) -> Tensor:
-        """[B, A] The policy, mixed with every action that the logs support."""
-        others = at.practice.sqrt()
-        return torch.lerp(policy, others / others.sum(-1, keepdim=True), EXPLORATION)
 
     def next_value(self, batch: Transition) -> Tensor:
         """[B] The rule chooses the next action, and the target network values it."""
-        value = (self.rule(batch.next) * self.target(batch.next)).sum(-1)
-        self.imagination.note_values(batch.next.cell, value)
-        return value
+        return (self.rule(batch.next) * self.target(batch.next)).sum(-1)
+
+    def errors(self, batch: Transition, q: Tensor) -> Tensor:
+        """[B] The temporal-difference errors of the critic's q [B, A], in units of its scale."""
+        with torch.no_grad():
+            target = batch.reward + batch.carry * self.next_value(batch)
+        return (pick(q, batch.action) - target) / self.critic.scale
 
     def track_critic(self) -> None:
         follow(self.target, self.critic, TARGET_RATE)
@@ -98,16 +99,30 @@ class Controller(Stage):
             "departure": (policy - logs.practice).abs().sum(-1).mean() / 2,
         }
 
+    def on_validation_end(self) -> None:
+        self.checkpoints.append(copy.deepcopy(self.state_dict()))
+
+    @torch.no_grad()
+    def choose_checkpoint(self) -> None:
+        """Go back to an earlier checkpoint if it is clearly better on the validation logs.
+
+        Their noise exceeds most differences, so the highest score alone would choose at random.
+        """
+        logs, last = self.validation, self.read(self.validation)
+        best, widest = copy.deepcopy(self.state_dict()), 0.0
+        while self.checkpoints:
+            self.load_state_dict(weights := self.checkpoints.pop())
+            gain, error = mean_and_error(gain_by_step(logs, *last, logs.apply(self.rule)), logs)
+            if (margin := float(gain - CLEARLY_BETTER * error)) > widest:
+                best, widest = weights, margin
+        self.load_state_dict(best)
+
     def settle(self) -> None:
-        """Depart from logged practice only as far as the validation logs bear the model out."""
+        """Depart from logged practice only as far as the validation logs bear the critic out."""
         logs, rule = self.validation, self.rule
         rule.trust, rule.left = restraint(logs, *self.read(logs), rule.action_shape)
 
-    def unsettle(self) -> None:
-        """Follow the model in full again, as planning needs."""
-        self.rule.trust.fill_(1.0)
-        self.rule.left.fill_(False)
-
     def on_train_end(self) -> None:
         super().on_train_end()
+        self.choose_checkpoint()
         self.settle()

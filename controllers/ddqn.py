@@ -1,33 +1,13 @@
 """Double DQN (van Hasselt et al., 2016) with a dueling network, on imagined steps."""
 
 import torch
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from controllers.base import Controller
-from controllers.imagination import Transition
-from worldmodel.networks import combine, pick, sample, take
+from controllers.planning import Controller
+from controllers.replay import Replay
+from worldmodel.networks import pick, sample
 from worldmodel.training import Metrics
-
-
-class Replay:
-    """The latest `capacity` batches of transitions."""
-
-    def __init__(self, capacity: int) -> None:
-        self.capacity, self.added = capacity, 0
-
-    def add(self, batch: Transition) -> None:
-        size = len(batch.action)
-        if not self.added:
-            rows = self.capacity * size
-            self.store = combine(lambda part: part.new_empty(rows, *part.shape[1:]), batch)
-        start = self.added % self.capacity * size
-        combine(lambda stored, part: stored[start : start + size].copy_(part), self.store, batch)
-        self.added += 1
-        self.filled = min(self.added, self.capacity) * size
-
-    def sample(self, n: int) -> Transition:
-        return take(self.store, torch.randint(self.filled, (n,)))
 
 
 class DoubleDQN(Controller):
@@ -42,6 +22,8 @@ class DoubleDQN(Controller):
         rollout_length: Mean number of imagined steps before going back to a logged history.
         caution: Multiplies the gain that is needed to depart from logged practice.
         learning_rate: Peak learning rate of AdamW.
+        pessimism: The charge on a step for each standard deviation of the ensemble.
+        priority: The exponent of prioritised replay. At 0, replay is uniform.
     """
 
     def __init__(
@@ -52,17 +34,19 @@ class DoubleDQN(Controller):
         rollout_length: PositiveFloat = 10.0,
         caution: PositiveFloat = 1.0,
         learning_rate: PositiveFloat = 3e-3,
+        pessimism: NonNegativeFloat = 0.25,
+        priority: NonNegativeFloat = 0.6,
     ) -> None:
-        super().__init__(width, population, rollout_length, caution, learning_rate)
+        super().__init__(width, population, rollout_length, caution, learning_rate, pessimism)
         self.batch_size = batch_size
-        self.replay = Replay(capacity=32)
+        self.replay = Replay(capacity=32, exponent=priority)
 
     def loss(self) -> tuple[Tensor, Metrics]:
         with torch.no_grad():
             self.track_critic()
             now = self.imagination.situation
             self.replay.add(self.imagination.step(sample(self.exploring(self.rule(now), now))))
-            batch = self.replay.sample(self.batch_size)
-            target = batch.reward + batch.carry * self.next_value(batch)
-        q = pick(self.critic(batch.now), batch.action)
-        return ((q - target) / self.critic.scale).square().mean(), {"q": q.detach().mean()}
+        batch, index, weight = self.replay.sample(self.batch_size)
+        errors = self.errors(batch, q := self.critic(batch.now))
+        self.replay.note_errors(index, errors)
+        return (weight * errors.square()).mean(), {"q": pick(q.detach(), batch.action).mean()}

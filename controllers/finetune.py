@@ -7,7 +7,7 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from controllers.base import Controller
+from controllers.planning import Controller
 from controllers.validation import gain_by_step, mean_and_error
 from evaluation.estimators import LARGEST_RATIO, one_step_dr
 from worldmodel.beliefs import Beliefs

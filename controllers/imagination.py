@@ -1,26 +1,12 @@
 """A population of imagined episodes that never runs out."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
+from controllers.base import Transition
 from worldmodel.beliefs import Beliefs
-from worldmodel.networks import Situation, put, take
+from worldmodel.networks import put, sample, take
 from worldmodel.simulator import Simulator
-
-
-class Transition(NamedTuple):
-    """B imagined steps."""
-
-    now: Situation
-    action: Tensor
-    reward: Tensor
-    carry: Tensor
-    """The weight of the next value: the discount times the chance of going on."""
-    next: Situation
-    restarted: Tensor
-    """True where the population did not go on from `next`."""
 
 
 class Imagination:
@@ -30,8 +16,11 @@ class Imagination:
     along a rollout, and values bootstrap across the join.
     """
 
-    def __init__(self, simulator: Simulator, logs: Beliefs, size: int, mean_length: float) -> None:
+    def __init__(
+        self, simulator: Simulator, logs: Beliefs, size: int, mean_length: float, pessimism: float
+    ) -> None:
         self.simulator, self.logs, self.mean_length = simulator, logs, mean_length
+        self.pessimism, self.discrete = pessimism, simulator.model.cells_are_states(logs.state)
         self.row = torch.randint(logs.episodes.n_rows, (size,))
         self.state, self.situation = take(logs.state, self.row), take(logs.situation, self.row)
         self.cell_value = torch.full((simulator.model.sizes.prototypes,), logs.typical_value)
@@ -41,6 +30,16 @@ class Imagination:
         seen = self.cell_value.scatter_reduce(0, cell, value, "mean", include_self=False)
         self.cell_value = self.cell_value.lerp(seen, 0.2)
 
+    def doubt(self, action: Tensor) -> Tensor:
+        """[B] How much more the ensemble disagrees about an action than about practice's.
+
+        Charging the disagreement itself would reward ending an episode early, however badly.
+        """
+        both = torch.cat([action, sample(self.situation.practice)])
+        ensemble = self.simulator.model.ensemble
+        own, usual = ensemble.disagreement(self.state.belief.repeat(2, 1), both).chunk(2)
+        return own - usual
+
     @torch.no_grad()
     def step(self, action: Tensor) -> Transition:
         logs, episodes, model = self.logs, self.logs.episodes, self.simulator.model
@@ -49,11 +48,15 @@ class Imagination:
         step = self.simulator.imagine(self.state, action, episodes.obs[row])
         goes_on = (1 - step.end) * (step.state.step < (model.schema.horizon or torch.inf))
         carry = logs.discount * goes_on
-        # A control variate: the luck of the draw has mean zero, and is most of a target's noise.
-        luck = self.cell_value[step.drawn] - step.shares @ self.cell_value
         restart = torch.rand(len(row)) >= goes_on * (1 - 1 / self.mean_length)
         after = model.situation(step.state)
-        made = Transition(self.situation, action, step.reward - carry * luck, carry, after, restart)
+        reward = step.reward
+        if self.discrete:
+            # A control variate: the luck of the draw has mean zero, and is most of the noise.
+            reward = reward - carry * (self.cell_value[step.drawn] - step.shares @ self.cell_value)
+        if self.pessimism:
+            reward = reward - self.pessimism * self.doubt(action)
+        made = Transition(self.situation, action, reward, carry, after, restart)
 
         replaced = restart.nonzero()[:, 0]
         fresh = torch.randint(episodes.n_rows, replaced.shape)

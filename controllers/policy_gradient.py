@@ -3,11 +3,11 @@
 import copy
 
 import torch
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from controllers.base import Controller
-from controllers.imagination import Transition
+from controllers.base import Transition
+from controllers.planning import Controller
 from worldmodel.networks import ActionValues, Situation, join, pick, sample
 from worldmodel.training import Metrics
 
@@ -28,6 +28,7 @@ class PolicyGradient(Controller):
         rollout_length: Mean number of imagined steps before going back to a logged history.
         caution: Multiplies the gain that is needed to depart from logged practice.
         learning_rate: Peak learning rate of AdamW.
+        pessimism: The charge on a step for each standard deviation of the ensemble.
     """
 
     def __init__(
@@ -38,8 +39,9 @@ class PolicyGradient(Controller):
         rollout_length: PositiveFloat = 10.0,
         caution: PositiveFloat = 1.0,
         learning_rate: PositiveFloat = 3e-3,
+        pessimism: NonNegativeFloat = 0.25,
     ) -> None:
-        super().__init__(width, population, rollout_length, caution, learning_rate)
+        super().__init__(width, population, rollout_length, caution, learning_rate, pessimism)
         self.unroll = unroll
 
     def actor(self) -> ActionValues:

@@ -16,20 +16,19 @@ FLOORS = [1e-6, 1e-4, 1e-3, 0.01, 0.03, 0.1]
 
 
 def _adjust(practice: Tensor, power: float, floor: float) -> Tensor:
-    return (1 - floor) * (power * practice.log()).softmax(-1) + floor / practice.shape[-1]
+    uniform = (practice > 0) / (practice > 0).sum(-1, keepdim=True).to(practice.dtype)
+    return (1 - floor) * (power * practice.log()).softmax(-1) + floor * uniform
 
 
 def calibrate(validation: Beliefs) -> tuple[float, float]:
     """The sharpening power and the uniform share that best fit actions the model has not seen."""
     episodes = validation.episodes
     practice, action = validation.practice[: episodes.n_rows], episodes.action
-    fits = {}
+    fits, choices = {}, (practice > 0).sum(-1)[episodes.acted]
     for power in POWERS:
         chance = pick(_adjust(practice, power, 0.0), action)[episodes.acted]
         for floor in FLOORS:
-            fits[power, floor] = float(
-                ((1 - floor) * chance + floor / practice.shape[-1]).log().sum()
-            )
+            fits[power, floor] = float(((1 - floor) * chance + floor / choices).log().sum())
     return max(fits, key=fits.__getitem__)
 
 

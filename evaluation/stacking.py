@@ -6,14 +6,16 @@ two more sources: what other groups did at like rows, and the given probabilitie
 know things that practice knew.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from worldmodel.dynamics.prototypes import find_prototypes, nearest
 from worldmodel.logs.episodes import Episodes
-from worldmodel.networks import mlp
-from worldmodel.training import adamw, warm_then_cool
+from worldmodel.networks import NEVER, mlp
+from worldmodel.training import minimise
 
 MOST_CELLS = 1024
 UPDATES = 600
@@ -49,7 +51,11 @@ def stack(episodes: Episodes, copy: Tensor, counts: Tensor, policy: Tensor) -> T
         logs = [(chance + 1e-4).log() for chance in chances]
         features = [*(log / 4 + 1 for log in logs), *chances, total.log1p() / 3 - 1]
         output = network(torch.stack(features, dim=-1))
-        return logs[0] + output[..., 0] + (output[..., 1:] * torch.stack(logs, -1)).sum(-1)
+        change = output[..., 0] + (output[..., 1:] * torch.stack(logs, -1)).sum(-1)
+        return (logs[0] + change).masked_fill(model == 0, NEVER)
+
+    def loss(network: torch.nn.Module, rows: Tensor) -> Tensor:
+        return F.cross_entropy(logits(network, rows), episodes.action[rows])
 
     stacked = copy.clone()
     half = (episodes.group.unique(return_inverse=True)[1] % 2 == 0)[episodes.episode]
@@ -61,16 +67,8 @@ def stack(episodes: Episodes, copy: Tensor, counts: Tensor, policy: Tensor) -> T
         network = mlp(9, 16, 5)
         for parameter in network[-1].parameters():
             torch.nn.init.zeros_(parameter)
-        optimizer = adamw(network.parameters(), 2e-2, weight_decay=0.01)
-        schedule = torch.optim.lr_scheduler.LambdaLR(
-            optimizer, lambda i: warm_then_cool(i / UPDATES)
-        )
-        with torch.enable_grad():
-            for rows in fitted_on[torch.randint(len(fitted_on), (UPDATES, batch_rows))]:
-                optimizer.zero_grad()
-                F.cross_entropy(logits(network, rows), episodes.action[rows]).backward()
-                optimizer.step()
-                schedule.step()
+        batches = fitted_on[torch.randint(len(fitted_on), (UPDATES, batch_rows))]
+        minimise(partial(loss, network), batches.unbind(), network, 2e-2, weight_decay=0.01)
         for rows in part.nonzero()[:, 0].split(8 * batch_rows):
             stacked[rows] = logits(network, rows).detach().double().softmax(-1).clamp(min=1e-7)
-    return stacked
+    return stacked * (copy > 0)

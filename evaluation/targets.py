@@ -5,12 +5,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from evaluation.rollout import imagined_returns
 from worldmodel.beliefs import Beliefs
+from worldmodel.dynamics.encoder import State
 from worldmodel.dynamics.model import WorldModel
 from worldmodel.logs.schema import Schema
-from worldmodel.networks import Situation, mlp
-from worldmodel.training import adamw
+from worldmodel.networks import Situation, mlp, only_allowed, sample
+from worldmodel.rollout import imagined_returns, spread_starts
+from worldmodel.training import minimise
 
 Target = Callable[[Beliefs], Tensor]
 NOTHING = {0, "no", "n", "f", "none", "off"}
@@ -29,8 +30,8 @@ def given(probabilities: Tensor) -> Target:
 
 
 def fixed(probabilities: Tensor) -> Target:
-    """The same probabilities [A] everywhere."""
-    return lambda logs: probabilities.expand_as(logs.practice)
+    """The same probabilities [A] everywhere. Practice stands in for a forbidden action."""
+    return lambda logs: only_allowed(probabilities, logs.practice)
 
 
 def no_treatment(schema: Schema) -> int | None:
@@ -49,7 +50,12 @@ def best_constant(model: WorldModel, logs: Beliefs, n: int = 400) -> int:
     counts = logs.episodes.action[logs.episodes.acted].bincount(minlength=model.schema.n_actions)
     candidates = counts.topk(min(MOST_CONSTANTS, int(counts.count_nonzero()))).indices
     action = candidates.repeat_interleave(n)
-    returns = imagined_returns(model, lambda _, alive: action[alive], logs, len(action))
+    each = torch.eye(model.schema.n_actions)
+
+    def choose(state: State, alive: Tensor) -> Tensor:
+        return sample(only_allowed(each[action[alive]], model.situation(state).practice))
+
+    returns = imagined_returns(model, choose, logs, spread_starts(logs, n).repeat(len(candidates)))
     return int(candidates[returns.view(-1, n).mean(1).argmax()])
 
 
@@ -57,10 +63,9 @@ def cloned(target: Target, logs: Beliefs, updates: int = 500) -> Callable[[Situa
     """An imitation of a given policy, which can act in imagined situations too."""
     belief, wanted = logs.situation.belief, target(logs)
     network = mlp(belief.shape[1], 128, wanted.shape[1], layers=2)
-    optimizer = adamw(network.parameters(), 3e-3, weight_decay=0.0)
-    with torch.enable_grad():
-        for rows in torch.randint(logs.episodes.n_rows, (updates, 256)):
-            optimizer.zero_grad()
-            torch.nn.functional.cross_entropy(network(belief[rows]), wanted[rows]).backward()
-            optimizer.step()
-    return lambda at: network(at.belief).softmax(-1)
+
+    def loss(rows: Tensor) -> Tensor:
+        return torch.nn.functional.cross_entropy(network(belief[rows]), wanted[rows])
+
+    minimise(loss, torch.randint(logs.episodes.n_rows, (updates, 256)).unbind(), network, 3e-3, 0.0)
+    return lambda at: only_allowed(network(at.belief).softmax(-1), at.practice)

@@ -53,7 +53,7 @@ def _doubts(found: Findings) -> list[str]:
         )
     if found.departure < 1e-4:
         doubts.append(
-            "The controller stays with logged practice, because the model found no gain that the "
+            "The controller stays with logged practice: it has found no gain that the "
             "validation logs bore out. More logs, or more varied actions, might reveal one."
         )
     elif found.difference.low is None:

@@ -1,13 +1,24 @@
 import copy
+import shutil
 from dataclasses import replace
 
 import pytest
 import torch
-from toys import CLINIC, CLINIC_OPTIMUM, clinic_table, clinic_value, messy_logs, random_model
+from toys import (
+    CLINIC,
+    CLINIC_LOGGED,
+    CLINIC_OPTIMUM,
+    clinic_table,
+    clinic_value,
+    messy_logs,
+    random_model,
+)
 
 import worldmodel
 from controllers import DoubleDQN
+from controllers.base import Transition
 from controllers.finetune import SOFTEN, FineTune, choose_pseudo_count
+from controllers.replay import Replay
 from controllers.validation import restraint
 from evaluation.estimators import one_step_dr
 from worldmodel import saved
@@ -64,10 +75,45 @@ def planned(run, tmp_path, section, table):
     return model, fitting.module, train
 
 
-@pytest.mark.parametrize("name", ["DoubleDQN", "PolicyGradient"])
+@pytest.mark.parametrize("name", ["DoubleDQN", "PolicyGradient", "CQL", "IQL"])
 def test_controllers_find_an_optimum_that_needs_memory(clinic_run, tmp_path, name):
     model, controller, _ = planned(clinic_run, tmp_path, {"class_path": name}, clinic_table())
     assert clinic_value(Policy(model, controller.rule)) > CLINIC_OPTIMUM - 0.02
+
+
+def test_behaviour_cloning_is_practice_and_a_run_skips_its_fine_tuning(clinic_run, tmp_path):
+    folder = shutil.copytree(
+        clinic_run.path,
+        tmp_path / "run",
+        ignore=shutil.ignore_patterns("controller", "finetune", "re*"),
+    )
+    config = {"discount": 1.0, "data": CLINIC, "controller": {"class_path": "BehaviourCloning"}}
+    run = worldmodel.run(config, clinic_table(), out=folder)
+    assert (run.stage, run.results["verdict"]) == ("controller", "inconclusive")
+    assert clinic_value(run.policy) == pytest.approx(CLINIC_LOGGED, abs=0.03)
+    assert run.results["estimates"]["fqe"]["value"] == pytest.approx(CLINIC_LOGGED, abs=0.03)
+
+
+def test_prioritised_replay_favours_large_errors_without_bias():
+    reward = torch.arange(100.0)
+    replay = Replay(capacity=2, exponent=1.0)
+    replay.add(Transition(*[reward] * 6))
+    replay.note_errors(torch.arange(100), reward)
+    batch, _, weight = replay.sample(100_000)
+    assert batch.reward.mean() == pytest.approx((reward @ (reward + 12.375)) / 6187.5, abs=0.3)
+    assert (weight * batch.reward).mean() == pytest.approx(49.5, abs=0.3)
+
+
+def test_validation_logs_bring_back_a_clearly_better_checkpoint(clinic_run, tmp_path):
+    model, controller, _ = planned(
+        clinic_run, tmp_path, {"trainer": {"max_epochs": 2}}, clinic_table()
+    )
+    good = clinic_value(Policy(model, controller.rule))
+    controller.on_validation_end()
+    controller.critic.table.data[:, 0] += 1
+    assert clinic_value(Policy(model, controller.rule)) < good - 0.3
+    controller.choose_checkpoint()
+    assert clinic_value(Policy(model, controller.rule)) == good
 
 
 def test_where_actions_do_nothing_the_controller_stays_with_practice(tmp_path):

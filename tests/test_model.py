@@ -3,24 +3,62 @@ import pytest
 import torch
 from toys import messy_logs, random_model, read
 
+from controllers.imagination import Imagination
 from worldmodel.beliefs import Beliefs
-from worldmodel.dynamics.diagnostics import forecast
+from worldmodel.dynamics.cores import CORES, DiagonalSSM
+from worldmodel.dynamics.diagnostics import outcomes, responses
+from worldmodel.dynamics.finishing import finish
+from worldmodel.dynamics.forecasts import forecast
+from worldmodel.dynamics.layout import ActionEmbedding
 from worldmodel.logs.batches import shuffled
 from worldmodel.networks import sample, take
 from worldmodel.pipeline.fitting import Fitting
 from worldmodel.simulator import Simulator
 
 
+@pytest.mark.parametrize("core", CORES)
 @pytest.mark.parametrize("timing", ["observe_then_act", "same_window"])
-def test_stepping_matches_the_whole_sequence_pass(timing):
+def test_stepping_matches_the_whole_sequence_pass(timing, core):
     logs = messy_logs(timing=timing, horizon=6)
-    model, episodes = random_model(logs), logs.episodes
+    model, episodes = random_model(logs, core), logs.episodes
     whole, simulator = model.encoder(episodes), Simulator(model)
     for start, end in episodes.offsets.unfold(0, 2, 1)[:8]:
         state = simulator.initial(1)
         for row in torch.arange(start, end)[:, None]:
             state = simulator.observe(state, episodes.previous_action[row], episodes.obs[row])
             torch.testing.assert_close(state, take(whole, row), atol=1e-5, rtol=1e-4)
+
+
+def test_the_state_space_core_is_a_complex_recurrence():
+    core, row = DiagonalSSM(3, 8), torch.randn(1, 3)
+    memories = [core.step(row, torch.zeros(1, 8))]
+    for _ in range(5):
+        memories.append(core.step(0 * row, memories[-1]))
+    first, last = (torch.complex(*memories[i].chunk(2, -1)) for i in (0, 5))
+    torch.testing.assert_close(last, first * torch.complex(-core.nu.exp(), core.theta).exp() ** 5)
+
+
+@pytest.mark.parametrize("core", CORES)
+def test_only_a_core_with_memory_sees_the_past(core):
+    logs = messy_logs(observations=["x"])
+    encoder, episodes = random_model(logs, core).encoder, logs.episodes
+    before = encoder(episodes).belief[1]
+    episodes.obs[0, 0] += 1
+    assert torch.equal(encoder(episodes).belief[1], before) == (core == "none")
+
+
+def test_the_model_knows_how_long_ago_a_value_was_measured():
+    x = [None, 1.0, None, None, 2.0, None]
+    logs = read({"id": [0] * 5 + [1], "t": range(6), "x": x, "a": [0, 1] * 3, "r": x})
+    assert random_model(logs).encoder(logs.episodes).age[:, 0].tolist() == [1, 0, 1, 2, 0, 1]
+
+
+def test_a_rare_actions_effect_shrinks_towards_the_logged_average():
+    logs = read({"id": [0] * 4, "t": range(4), "x": range(4), "a": range(4), "r": range(4)})
+    embedding = ActionEmbedding(logs.schema, 1)
+    embedding.adapt(torch.tensor([900, 100, 0, 0]))
+    embedding.weight.data[:4, 0] = torch.tensor([1.0, 11, 5, 5])
+    assert embedding(torch.arange(4))[:, 0].tolist() == pytest.approx([-0.9, 4.5, 0, 0])
 
 
 def test_gradients_reach_the_weights_and_the_first_action_through_a_rollout():
@@ -85,7 +123,9 @@ def fitted(tmp_path_factory):
     fitting = Fitting("model", {"width": 32}, "", tmp_path_factory.mktemp("fit"))
     fitting.module.prepare(logs.schema, logs.split("train"), logs.split("validation"))
     fitting.fit()
-    return logs, fitting.module.model.eval()
+    model = fitting.module.model.eval()
+    finish(model, Beliefs.of(model, logs.split("train"), 1.0))
+    return logs, model
 
 
 @pytest.mark.parametrize("action", [0, 1])
@@ -113,3 +153,75 @@ def test_forecast_errors_are_those_of_the_known_process(fitted):
     assert found.errors["model"][0] == pytest.approx(best, rel=0.08)
     assert found.errors["linear"][0] == pytest.approx(best, rel=0.08)
     assert found.errors["persistence"][0] > 1.7 * best
+    assert found.coverage.tolist() == pytest.approx([0.9] * 5, abs=0.04)
+
+
+def test_responses_and_outcomes_are_those_of_the_known_process(fitted):
+    logs, model = fitted
+    test = Beliefs.of(model, logs.split("test"), 1.0)
+    (found,) = responses(model, test, 2000)
+    effect = dict(zip(found.outputs, (found.effect[1] - found.effect[0]).tolist(), strict=True))
+    expected = {"Reward": 2, "Chance of ending": 0.2, "x": 1, "coin": 0, "twin": 0, "lab": 0}
+    assert effect == pytest.approx(expected, abs=0.1)
+    assert 0 < found.error.min() < found.error.max() < 0.1
+    for predicted, actual in outcomes(model, test).values():
+        high = predicted > predicted.mean()
+        assert predicted[high].mean() == pytest.approx(actual[high].mean().item(), rel=0.12)
+
+
+def test_long_imagined_episodes_stay_like_real_ones(fitted):
+    """At random, x settles at mean 2.5 and variance 0.5 / 0.36. The logs seldom get that far."""
+    logs, model = fitted
+    simulator = Simulator(model)
+    state = simulator.start(1000)
+    for _ in range(200):
+        state = simulator.imagine(state, torch.randint(2, (1000,))).state
+    row = logs.schema.decode(model.encoder.layout.collapse(model.encoder.row(state)))
+    assert (row["x"].mean(), row["x"].std()) == pytest.approx((2.5, 1.18), abs=0.3)
+    assert np.isnan(row["lab"]).mean() == pytest.approx(0.7, abs=0.06)
+    assert np.nanstd(row["lab"]) == pytest.approx(1, abs=0.15)
+
+
+@pytest.fixture(scope="module")
+def patchy(tmp_path_factory):
+    """y and z share most of their noise. Action 1 is logged only where x is negative."""
+    rng, n = np.random.default_rng(0), 12_000
+    x, y, noise = rng.normal(size=(3, n))
+    a = (rng.random(n) < 0.5) & (x < 0)
+    episode, step = np.indices((n // 4, 4)).reshape(2, -1)
+    columns = {"id": episode, "t": step, "x": x, "y": y, "z": 0.9 * y + 0.19**0.5 * noise, "a": a}
+    logs = read(
+        columns | {"r": a * x + rng.normal(size=n)}, observations=["x", "y", "z"], horizon=4
+    )
+    torch.manual_seed(0)
+    section = {"width": 16, "prototypes": 1, "trainer": {"max_epochs": 2}}
+    fitting = Fitting("model", section, "", tmp_path_factory.mktemp("fit"))
+    fitting.module.prepare(logs.schema, logs.split("train"), logs.split("validation"))
+    fitting.fit()
+    finish(
+        model := fitting.module.model.eval(), train := Beliefs.of(model, logs.split("train"), 1.0)
+    )
+    return model, train
+
+
+def test_imagined_noise_is_correlated_as_the_logs_are(patchy):
+    model, train = patchy
+    drawn = Simulator(model).imagine(train.state, torch.zeros_like(train.state.step)).state.known
+    assert drawn[train.state.step < 3].T.corrcoef()[2].tolist() == pytest.approx(
+        [0, 0.9, 1], abs=0.04
+    )
+
+
+def test_the_ensemble_disagrees_where_the_logs_are_silent_and_planning_pays_for_it(patchy):
+    model, train = patchy
+    doubt = model.ensemble.disagreement(train.state.belief, torch.ones_like(train.state.step))
+    x = train.state.known[:, 0]
+    assert doubt[x > 1].mean() > 1.5 * doubt[(x < -0.3) & (x > -1.3)].mean()
+
+    def paid(pessimism):
+        torch.manual_seed(0)
+        imagination = Imagination(Simulator(model), train, 4000, 10, pessimism)
+        unseen = imagination.state.known[:, 0] > 1
+        return imagination.step(torch.ones(4000, dtype=torch.long)).reward[unseen].mean()
+
+    assert paid(1.0) < paid(0.0) - 0.02

@@ -65,6 +65,9 @@ def test_each_trained_stage_logs_to_tensorboard(clinic_run, stage):
     tags = events.Tags()["scalars"]
     assert "train/loss" in tags
     assert any(tag.startswith("validation/") for tag in tags)
+    if stage == "model":
+        assert [event.step for event in events.Scalars("ahead/coverage")] == [1, 2]
+        assert {tag.split("/")[0] for tag in events.Tags()["images"]} == {"outcomes", "responses"}
 
 
 @pytest.mark.usefixtures("project")

@@ -90,6 +90,6 @@ def test_damaged_and_newer_folders_get_a_message(clinic_run, tmp_path):
     (copy / "rule.safetensors").write_bytes(b"broken")
     with pytest.raises(InputError, match=r"rule\.safetensors: missing or damaged"):
         worldmodel.load(copy.parent)
-    (copy / "model.json").write_text(json.dumps({"format": 2}))
+    (copy / "model.json").write_text(json.dumps({"format": 3}))
     with pytest.raises(InputError, match="newer"):
         worldmodel.load(copy.parent)

@@ -1,8 +1,10 @@
+import json
+
 import numpy as np
 import polars as pl
 import pytest
 
-from worldmodel import processes
+from worldmodel import InputError, processes
 from worldmodel.processes import Annotator, ProcessConfig, icu_sepsis, sepsis
 from worldmodel.processes.tabular import with_random_draws
 
@@ -48,7 +50,7 @@ def test_icu_sepsis_values():
 def test_sampled_episodes_match_the_exact_value(name, random):
     config = ProcessConfig(name=name, random=random, episodes=30_000)
     returns = config.simulate(seed=1).group_by("episode").agg(pl.col("reward").sum())["reward"]
-    exact = processes.PROCESSES[name].process().value(config.logging_policy())
+    exact = config.process.value(config.logging_policy())
     assert returns.mean() == pytest.approx(exact, abs=3.5 * returns.std() / len(returns) ** 0.5)
 
 
@@ -88,3 +90,29 @@ def test_env_restarts_a_finished_episode_on_the_next_step():
     assert restarts > 200
     with pytest.raises(ValueError, match="from 0 to 7"):
         env.step(np.full(200, 8))
+
+
+def test_gymic_replays_the_original(shared):
+    episodes = json.loads((shared / "data/gymic/replay.json").read_text())
+    env = processes.make("gymic", 1, shared / "data/gymic")
+    for episode in episodes:
+        env.reset()
+        env.features[0] = env.starts[episode["start_row"]]
+        steps = [env.step([action]) for action in episode["actions"]]
+        for name in ("sofa", "lactate"):
+            assert [obs[name][0] for obs, *_ in steps] == pytest.approx(episode[name], abs=1e-3)
+        assert [step[1][0] for step in steps] == pytest.approx(episode["rewards"], abs=1e-3)
+        assert [step[2][0] for step in steps] == [False] * (len(steps) - 1) + [True]
+
+
+def test_gymic_logs_have_the_known_value_and_grid(shared):
+    config = ProcessConfig(name="gymic", path=str(shared / "data/gymic"), episodes=3000)
+    table = config.simulate(0)
+    assert table["reward"].sum() / 3000 == pytest.approx(11.9, abs=0.45)
+    assert table.filter(pl.col("sofa").is_between(0.01, 0.19))["sofa_bin"].unique().item() == 9
+    assert table.group_by("episode").agg(pl.col("age").n_unique())["age"].max() == 1
+
+
+def test_gymic_needs_a_checkout(tmp_path):
+    with pytest.raises(InputError, match="akiani/gym-sepsis"):
+        processes.make("gymic", 1, tmp_path)

@@ -105,9 +105,11 @@ def messy_logs(n=60, seed=0, **keys):
     return read(columns, **roles | keys)
 
 
-def random_model(logs):
+def random_model(logs, core="gru"):
     """A small model in which no weight is zero, so that every path carries signal."""
-    model = WorldModel.for_logs(logs.schema, logs.episodes, Sizes(width=16, memory=8, prototypes=5))
+    model = WorldModel.for_logs(
+        logs.schema, logs.episodes, Sizes(width=16, memory=8, prototypes=5, core=core)
+    )
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += parameter.requires_grad * 0.2 * torch.randn_like(parameter)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 Batch = TypeVar("Batch", bound=tuple[Any, ...])
+NEVER = -1e30
+"""The logit of a forbidden action. Unlike minus infinity, it can be multiplied by zero."""
 
 
 def mlp(inputs: int, width: int, outputs: int, layers: int = 1) -> nn.Sequential:
@@ -37,6 +39,18 @@ def sample(probabilities: Tensor, generator: torch.Generator | None = None) -> T
     point = torch.rand(*cumulative.shape[:-1], 1, generator=generator) * cumulative[..., -1:]
     index = torch.searchsorted(cumulative, point, right=True).squeeze(-1)
     return index.clamp(max=cumulative.shape[-1] - 1)
+
+
+def ridge(inputs: Tensor, targets: Tensor, penalty: float = 1.0) -> Tensor:
+    """[I, O] The coefficients of ridge regression, from rows [N, I] and [N, O]."""
+    gram = inputs.double().T @ inputs.double() + penalty * torch.eye(inputs.shape[1])
+    return torch.linalg.solve(gram, inputs.double().T @ targets.double()).float()
+
+
+def only_allowed(chances: Tensor, practice: Tensor) -> Tensor:
+    """[B, A] The probabilities, with those of forbidden actions handed to practice."""
+    kept = chances * (practice > 0)
+    return kept + (chances - kept).sum(-1, keepdim=True) * practice
 
 
 def combine(function: Callable[..., Tensor], *batches: Batch) -> Batch:
@@ -70,7 +84,7 @@ class Situation(NamedTuple):
     cell: Tensor
     """[B] The prototype row nearest to the current observation."""
     practice: Tensor
-    """[B, A] What logged practice would do."""
+    """[B, A] What logged practice would do. It is zero exactly where an action is forbidden."""
 
 
 class ActionValues(nn.Module):

@@ -74,9 +74,10 @@ class Policy:
         """
         n = len(state.advised)
         features = self.schema.features
-        obs = self.schema.encode(
-            {f.name: _column(observation, f.name, n, bool(f.categories)) for f in features}
-        )
+        columns = {f.name: _column(observation, f.name, n, bool(f.categories)) for f in features}
+        obs = self.schema.encode(columns)
+        if self.schema.allowed:
+            self._refuse_bad_masks(columns, obs)
         previous = state.advised if taken is None else self._encode_taken(taken, n)
         history = self._simulator.observe(state.history, previous, obs)
 
@@ -88,6 +89,13 @@ class Policy:
         action = sample(probabilities, generator)
         after = PolicyState(history, action, probabilities, generator.get_state())
         return self.schema.decode_actions(action), after
+
+    def _refuse_bad_masks(self, columns: dict[str, pl.Series], obs: Tensor) -> None:
+        for name in (n for names in self.schema.allowed.values() for n in names if n):
+            if not np.isin(columns[name].to_numpy(), [0, 1]).all():
+                raise InputError(f"{name!r} says which actions are allowed. Give true or false.")
+        if not self.schema.open_actions(obs).any(-1).all():
+            raise InputError("The masks leave an episode with no allowed action.")
 
     def _encode_taken(self, taken: Mapping[str, Any], n: int) -> Tensor:
         columns = {c.name: _column(taken, c.name, n, c.is_text) for c in self.schema.actions}

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from worldmodel.networks import ActionValues, Situation
+from worldmodel.networks import NEVER, ActionValues, Situation
 
 TOLL = 0.5
 """Temperatures of gain that are written off for each unit of variance that an action would add."""
@@ -60,7 +60,7 @@ class Rule(nn.Module):
 
     def tilt(self, q: Tensor, practice: Tensor, soften: float = 1.0) -> Tensor:
         """[B, A] Log-probabilities given action values q, at `soften` times the temperature."""
-        practice = practice.clamp(min=1e-12)
+        closed, practice = practice == 0, practice.clamp(min=1e-12)
         q, usual = average_out(q, practice, self.action_shape, self.left.nonzero()[:, 0].tolist())
         advantage = q - (practice * q).sum(-1, keepdim=True)
         support = 1 / (1 + (self.rare / usual).square())
@@ -69,4 +69,4 @@ class Rule(nn.Module):
         gain = advantage - torch.minimum(TOLL_SHARE * advantage, toll)
         credited = torch.where(advantage > 0, gain * support, advantage)
         scores = credited * (self.trust / (soften * self.temperature))
-        return (practice.log() + scores).log_softmax(-1)
+        return (practice.log() + scores).masked_fill(closed, NEVER).log_softmax(-1)

@@ -1,6 +1,7 @@
 """Models on disk, as tensors and plain values. Loading runs no code from the folder."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,16 +10,20 @@ from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
-from torch import nn
+from torch import Tensor, nn
 
 from worldmodel.dynamics.model import Sizes, WorldModel
+from worldmodel.env import SimulatorEnv, SimulatorVectorEnv
 from worldmodel.errors import InputError
 from worldmodel.logs.schema import Schema
 from worldmodel.networks import ActionValues
 from worldmodel.policy import Policy
 from worldmodel.rule import Rule
 
-FORMAT = 1
+FORMAT = 2
+"""The newest that can be read. Only `model.json` has changed since format 1."""
+ADDED_IN_2 = re.compile(r"ensemble\.|starts\.|.*\.(derived|trend|mixing|share|credit)$")
+"""Untrained, these parts change nothing, so a model of format 1 acts as it did."""
 
 
 @contextmanager
@@ -34,14 +39,14 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def write_json(path: Path, values: dict[str, Any]) -> None:
-    text = json.dumps({"format": FORMAT} | values, indent=2, allow_nan=False)
+    text = json.dumps({"format": 1} | values, indent=2, allow_nan=False)
     path.write_text(text + "\n", encoding="utf-8")
 
 
 def read_json(path: Path) -> dict[str, Any]:
     with _reading(path):
         values = json.loads(path.read_text(encoding="utf-8"))
-        if values["format"] != FORMAT:
+        if values["format"] not in range(1, FORMAT + 1):
             raise InputError(f"{path}: format {values['format']} needs a newer worldmodel.")
     return values
 
@@ -52,14 +57,14 @@ def write_weights(path: Path, module: nn.Module) -> None:
     )
 
 
-def read_weights(path: Path, module: nn.Module) -> None:
+def read_weights(path: Path, module: nn.Module, absent: dict[str, Tensor] | None = None) -> None:
     with _reading(path):
-        module.load_state_dict(load_file(path))
+        module.load_state_dict((absent or {}) | load_file(path))
 
 
 def save_model(folder: Path, model: WorldModel) -> None:
     described = {"schema": model.schema.model_dump(), "sizes": model.sizes.model_dump()}
-    write_json(folder / "model.json", described)
+    write_json(folder / "model.json", {"format": FORMAT} | described)
     write_weights(folder / "model.safetensors", model)
 
 
@@ -68,7 +73,10 @@ def load_model(folder: Path) -> WorldModel:
     with _reading(folder / "model.json"):
         described = read_json(folder / "model.json")
         model = WorldModel(Schema(**described["schema"]), Sizes(**described["sizes"]))
-    read_weights(folder / "model.safetensors", model)
+    untrained = {name: t for name, t in model.state_dict().items() if ADDED_IN_2.match(name)}
+    read_weights(
+        folder / "model.safetensors", model, untrained if described["format"] == 1 else None
+    )
     return model.eval().requires_grad_(False)
 
 
@@ -115,6 +123,14 @@ class Run:
         if self.rule is None:
             raise InputError(f"{self.path}: no controller is trained yet. Run fit-controller.")
         return Policy(self.model, self.rule)
+
+    def env(self) -> SimulatorEnv:
+        """The learned simulator, for any Gymnasium agent."""
+        return SimulatorEnv(self.model)
+
+    def vector_env(self, num_envs: int) -> SimulatorVectorEnv:
+        """The same, with many episodes in one batch."""
+        return SimulatorVectorEnv(self.model, num_envs)
 
 
 def load_run(path: Path) -> Run:

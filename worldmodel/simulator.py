@@ -19,6 +19,8 @@ class Imagined(NamedTuple):
     """[B]"""
     end: Tensor
     """[B] The probability that the episode ends here."""
+    rewards: Tensor
+    """[B, 2] The mean reward if it goes on, and if it ends."""
     shares: Tensor
     """[B, K] The probability of each prototype of the next observation."""
     drawn: Tensor
@@ -32,6 +34,10 @@ class Simulator:
     def initial(self, n: int) -> State:
         """n empty histories."""
         return self.model.encoder.initial(n)
+
+    def start(self, n: int, generator: torch.Generator | None = None) -> State:
+        """n histories of one imagined first row each."""
+        return self.model.encoder.observe(self.initial(n), *self.model.starts.draw(n, generator))
 
     def observe(self, state: State, action: Tensor, obs: Tensor) -> State:
         """Extend each history by an action [B] and the encoded real row [B, F] that followed."""
@@ -53,6 +59,7 @@ class Simulator:
         encoder, dynamics = self.model.encoder, self.model.dynamics
         hidden, logits, reward_logits = dynamics(state, action)
         end, reward = dynamics.reward.expected(reward_logits)
+        rewards = dynamics.reward.means(reward_logits).sum(-1)
         shares = logits.softmax(-1)
         row, drawn = dynamics.observation.draw(hidden, shares, dynamics.own(state.known), generator)
         if (n_columns := encoder.layout.n_columns) > row.measured.shape[1]:
@@ -61,4 +68,4 @@ class Simulator:
             row = Row(
                 *(torch.cat([a, b[:, a.shape[1] :]], -1) for a, b in zip(row, given, strict=True))
             )
-        return Imagined(encoder.observe(state, action, row), reward, end, shares, drawn)
+        return Imagined(encoder.observe(state, action, row), reward, end, rewards, shares, drawn)

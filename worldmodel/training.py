@@ -1,7 +1,8 @@
 """What every trained stage shares: the optimiser, logging, and the guard on the loss."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
 
 import torch
 from lightning import LightningModule
@@ -28,6 +29,26 @@ def adamw(
         {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
     ]
     return torch.optim.AdamW(groups, lr=learning_rate, betas=(0.9, 0.99), fused=True)
+
+
+def minimise(
+    loss: Callable[[Any], Tensor],
+    batches: Collection[Any],
+    network: nn.Module,
+    learning_rate: float,
+    weight_decay: float,
+) -> None:
+    """Fit a small helper network, with one update for each of the batches."""
+    optimizer = adamw(network.parameters(), learning_rate, weight_decay)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda i: warm_then_cool(i / len(batches))
+    )
+    with torch.enable_grad():
+        for batch in batches:
+            optimizer.zero_grad()
+            loss(batch).backward()
+            optimizer.step()
+            schedule.step()
 
 
 @torch.no_grad()

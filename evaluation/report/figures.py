@@ -6,13 +6,11 @@ from typing import Any
 
 import matplotlib
 import numpy as np
-import torch
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import PercentFormatter
 from torch import Tensor
 
 from evaluation.report.words import ESTIMATOR_NAMES
-from worldmodel.dynamics.diagnostics import Forecasts
 
 POLICY, LOGGED, FAINT = "#1f6fb2", "#c56a12", "#7d8590"
 MOST_CHOICES = 12
@@ -29,13 +27,14 @@ style = matplotlib.rc_context(
 )
 
 
-def _inline(figure: Figure) -> str:
+@style
+def inline(figure: Figure) -> str:
     svg = io.BytesIO()
     figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
     return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
 
 
-def _short(text: str) -> str:
+def short(text: str) -> str:
     return text if len(text) <= 28 else text[:27] + "\u2026"
 
 
@@ -65,41 +64,7 @@ def values(results: dict[str, Any]) -> str:
         axes.set_xlim(max(left, low - 2 * (high - low)), min(right, high + 2 * (high - low)))
     axes.set(yticks=range(len(rows)), yticklabels=list(rows), ylim=(len(rows) - 0.5, -0.5))
     axes.set_xlabel("Value of an episode, with 95% interval")
-    return _inline(figure)
-
-
-@style
-def errors(forecasts: Forecasts) -> str:
-    figure = Figure(figsize=(6.4, 2.6), layout="constrained")
-    axes = figure.subplots()
-    lines = {
-        "model": ("World model", POLICY),
-        "linear": ("Linear model", FAINT),
-        "persistence": ("No change", LOGGED),
-    }
-    measured = forecasts.counts > 0
-    for key, (label, colour) in lines.items():
-        ahead = measured.nonzero()[:, 0] + 1
-        axes.plot(ahead, forecasts.errors[key][measured].sqrt(), "o-", color=colour, label=label)
-    axes.set(xlabel="Steps ahead", ylabel="Error, in standard deviations", ylim=(0, None))
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    axes.legend(loc="lower right")
-    return _inline(figure)
-
-
-@style
-def prediction(name: str, ranking: Tensor, predicted: Tensor, actual: Tensor) -> str:
-    """The truth's mean and spread in each tenth of the predictions [B]."""
-    groups = ranking.argsort().tensor_split(max(1, min(10, len(predicted) // 10)))
-    x, y, spread = torch.tensor(
-        [[predicted[g].mean(), actual[g].mean(), actual[g].std(correction=0)] for g in groups]
-    ).T
-    figure = Figure(figsize=(2.6, 2.5), layout="constrained")
-    axes = figure.subplots()
-    axes.errorbar(x, y, spread, fmt="o", color=POLICY, markersize=4, linewidth=0.8)
-    axes.axline((float(y.mean()),) * 2, slope=1, color=FAINT, linewidth=0.8)
-    axes.set(title=_short(name), xlabel="Predicted", ylabel="Measured")
-    return _inline(figure)
+    return inline(figure)
 
 
 @style
@@ -110,11 +75,11 @@ def choices(name: str, labels: list[str], logged: Tensor, policy: Tensor) -> str
     axes, y = figure.subplots(), np.arange(len(shown))
     axes.barh(y - 0.2, logged[shown].numpy(), 0.4, color=LOGGED, label="Logged")
     axes.barh(y + 0.2, policy[shown].numpy(), 0.4, color=POLICY, label="Policy")
-    axes.set(title=_short(name), yticks=y, yticklabels=[_short(labels[i]) for i in shown])
+    axes.set(title=short(name), yticks=y, yticklabels=[short(labels[i]) for i in shown])
     axes.invert_yaxis()
     axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     figure.legend(loc="outside lower center", ncols=2)
-    return _inline(figure)
+    return inline(figure)
 
 
 @style
@@ -127,4 +92,4 @@ def calibration(bins: dict[str, list[float]]) -> str:
     axes.errorbar(predicted, observed, margin, fmt="o", color=LOGGED, markersize=4, linewidth=0.8)
     axes.plot([0, 1], [0, 1], color=FAINT, linewidth=0.8)
     axes.set(xlabel="Estimated probability", ylabel="Share taken", ylim=(-0.03, 1.03))
-    return _inline(figure)
+    return inline(figure)

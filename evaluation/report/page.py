@@ -6,16 +6,13 @@ import jinja2
 from torch import Tensor
 
 from evaluation.evidence import Evidence
-from evaluation.report import figures, words
-from worldmodel.dynamics.diagnostics import Forecasts
+from evaluation.report import figures, model_figures, words
+from worldmodel.dynamics.diagnostics import Diagnostics
 from worldmodel.logs.schema import Schema
-
-MOST_PANELS = 9
-FEWEST_POINTS = 10
 
 
 def render_report(
-    results: dict[str, Any], schema: Schema, evidence: Evidence, forecasts: Forecasts | None
+    results: dict[str, Any], schema: Schema, evidence: Evidence, diagnostics: Diagnostics
 ) -> str:
     episodes = evidence.episodes
     policy, practice = (
@@ -36,26 +33,13 @@ def render_report(
         values=figures.values(results),
         baselines=words.BASELINE_NAMES,
         calibration=(bins := results["behaviour"].get("calibration")) and figures.calibration(bins),
-        errors=forecasts and figures.errors(forecasts),
-        predictions=_predictions(forecasts) if forecasts else {},
+        diagnostics={
+            section: {name: figures.inline(figure) for name, figure in drawn.items()}
+            for section, drawn in model_figures.draw(diagnostics).items()
+        },
         choices=_choices(schema, counts / counts.sum(), policy.mean(0)),
         swaps=_swaps(schema, practice, policy),
     )
-
-
-def _predictions(forecasts: Forecasts) -> dict[str, str]:
-    measured = forecasts.actual.isfinite()
-    usable = (measured.sum(0) >= FEWEST_POINTS).nonzero()[:MOST_PANELS, 0].tolist()
-    return {
-        forecasts.names[i]: figures.prediction(
-            forecasts.names[i],
-            *(
-                v[measured[:, i], i]
-                for v in (forecasts.ranking, forecasts.predicted, forecasts.actual)
-            ),
-        )
-        for i in usable
-    }
 
 
 def _choices(schema: Schema, logged: Tensor, policy: Tensor) -> dict[str, str]:

@@ -1,130 +1,101 @@
-"""Free-running prediction on held-out logs, beside persistence and a linear model."""
+"""What a world model gets right on held-out logs, and what it believes actions do."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from worldmodel.beliefs import Beliefs
+from worldmodel.dynamics.ensemble import END, REWARD, SLOTS
+from worldmodel.dynamics.forecasts import Forecasts, forecast, numeric_columns
 from worldmodel.dynamics.model import WorldModel
 from worldmodel.logs.episodes import Episodes
-from worldmodel.networks import take
+from worldmodel.networks import pick, take
 from worldmodel.simulator import Simulator
 
-
-@dataclass(frozen=True)
-class Forecasts:
-    errors: dict[str, Tensor]
-    """[H] Mean squared error at each step ahead, in each column's training variance."""
-    counts: Tensor
-    """[H] The measured values behind each."""
-    names: list[str]
-    ranking: Tensor
-    """[B, C] The same as `predicted`, from other samples: sorting by it sorts none of the noise."""
-    predicted: Tensor
-    """[B, C] One step ahead, for the numeric columns `names`, in the user's units."""
-    actual: Tensor
-    """[B, C] NaN where not measured."""
-
-    def overall(self) -> dict[str, float]:
-        """The root mean square over all steps ahead, in standard deviations."""
-        share = self.counts / self.counts.sum()
-        return {name: float((error @ share).sqrt()) for name, error in self.errors.items()}
+MOST_ROWS, MOST_CHOICES = 20_000, 12
 
 
-def _scoring(model: WorldModel, train: Episodes) -> tuple[Tensor, Tensor]:
-    """A map [V, V] from slots to standardised scores, and each score's column [V].
+class Response(NamedTuple):
+    """The mean change in the next step if one action column's choice replaced the logged one."""
 
-    A numeric scale scores as its number, in its first slot. A category scores as its one-hot row.
-    """
-    layout = model.dynamics.observation.layout
-    row = layout.expand(train.obs[:, : layout.n_columns])
-    blocks = []
-    for i, feature in enumerate(model.schema.observed):
-        block = torch.eye(max(1, feature.n_codes))
-        if feature.levels:
-            block = torch.outer(
-                (torch.tensor(feature.levels) - feature.mean) / feature.std, block[0]
-            )
-        elif feature.categories:
-            shares = row.values[:, layout.column == i].sum(0) / row.measured[:, i].sum().clamp(
-                min=1
-            )
-            block = block / (1 - shares.square().sum()).clamp(min=1e-6).sqrt()
-        blocks.append(block)
-    return torch.block_diag(*blocks), layout.column
+    column: str
+    choices: list[str]
+    outputs: list[str]
+    effect: Tensor
+    """[choices, outputs] In the user's units."""
+    error: Tensor
+    """The ensemble's standard deviation of it, with the error of sampling."""
 
 
-def _linear_inputs(model: WorldModel, known: Tensor, action: Tensor) -> Tensor:
-    parts = model.encoder.action.parts[action]
-    return torch.cat([known, parts, torch.ones(len(known), 1)], dim=-1)
+class Diagnostics(NamedTuple):
+    forecasts: Forecasts | None
+    outcomes: dict[str, tuple[Tensor, Tensor]]
+    """What was predicted [B], and what happened."""
+    responses: list[Response]
 
 
-def _fit_linear(model: WorldModel, train: Episodes) -> Tensor:
-    """Ridge regression of the change in each slot on the latest values and the action."""
-    layout, own = model.encoder.layout, model.dynamics.own
-    known = layout.filled(train).values
-    change = own(layout.update(known, layout.expand(train.next_obs)).values - known)
-    usable = (train.has_next & train.acted & ~train.ends).nonzero()[:, 0]
-    usable = usable[torch.randperm(len(usable))[:100_000]]
-    inputs = _linear_inputs(model, known[usable], train.action[usable]).double()
-    gram = inputs.T @ inputs + torch.eye(inputs.shape[1])
-    return torch.linalg.solve(gram, inputs.T @ change[usable].double()).float()
+def diagnose(model: WorldModel, train: Episodes, logs: Beliefs, origins: int = 2000) -> Diagnostics:
+    forecasts = forecast(model, train, logs, origins=origins)
+    return Diagnostics(forecasts, outcomes(model, logs), responses(model, logs, origins // 2))
+
+
+def _some(among: Tensor, most: int) -> Tensor:
+    rows = among.nonzero()[:, 0]
+    return rows[torch.randperm(len(rows))[:most]]
 
 
 @torch.no_grad()
-def forecast(
-    model: WorldModel, train: Episodes, logs: Beliefs, ahead: int = 5, origins: int = 2000
-) -> Forecasts | None:
-    """Roll forward from logged histories with the logged actions, and no further observations.
+def outcomes(model: WorldModel, logs: Beliefs) -> dict[str, tuple[Tensor, Tensor]]:
+    """Whether a step ends its episode, and what the steps that end one pay."""
+    episodes, head = logs.episodes, model.dynamics.reward
+    steps = _some(episodes.acted, MOST_ROWS)
+    lasts = _some(episodes.acted & episodes.ends & episodes.reward.isfinite().all(1), MOST_ROWS)
+    rows = torch.cat([steps, lasts]).split(4096)
+    logits = [model.dynamics(take(logs.state, r), episodes.action[r]).reward for r in rows]
+    end = torch.cat([head.expected(part)[0] for part in logits])[: len(steps)]
+    paid = torch.cat([head.means(part)[:, 1].sum(-1) for part in logits])[len(steps) :]
+    found = {
+        "Chance of ending": (end, episodes.ends[steps].float()),
+        "Reward at the end": (paid, logs.reward[lasts]),
+    }
+    return {name: pair for name, pair in found.items() if len(pair[1].unique()) > 1}
 
-    None if no observation follows any decision.
-    """
-    episodes, layout, own, samples = logs.episodes, model.encoder.layout, model.dynamics.own, 16
-    scored, next_obs = episodes.has_next & episodes.acted & ~episodes.ends, episodes.next_obs
-    (scoring, column), coefficients = _scoring(model, train), _fit_linear(model, train)
-    row = scored.nonzero()[:, 0]
-    row = row[torch.randperm(len(row))[:origins]]
-    state = take(logs.state, row.repeat_interleave(samples))
-    held = linear = logs.state.known[row]
-    squares, counts, first = list[Tensor](), list[Tensor](), list[Tensor]()
-    while len(row) and len(squares) < ahead:
-        action, real = episodes.action[row], layout.expand(next_obs[row])
-        copies = row.repeat_interleave(samples)
-        state = Simulator(model).imagine(state, episodes.action[copies], next_obs[copies]).state
-        drawn = (own(state.known) @ scoring).unflatten(0, (len(row), samples))
-        moved = own(linear) + _linear_inputs(model, linear, action) @ coefficients
-        linear = torch.cat([moved, layout.update(linear, real).values[:, moved.shape[1] :]], -1)
 
-        truth, measured = own(real.values) @ scoring, real.measured[:, column]
-        errors = [
-            # The mean of a few samples is noisy. That noise is ours, not the model's error.
-            (drawn.mean(1) - truth).square() - drawn.var(1) / samples,
-            (own(held) @ scoring - truth).square(),
-            (moved @ scoring - truth).square(),
-        ]
-        squares.append((torch.stack(errors) * measured).sum((1, 2)))
-        counts.append(real.measured[:, : len(model.schema.observed)].sum())
-        first = first or [
-            *(half.mean(1) for half in drawn.chunk(2, 1)),
-            truth.masked_fill(measured == 0, torch.nan),
-        ]
+@torch.no_grad()
+def responses(model: WorldModel, logs: Beliefs, n: int) -> list[Response]:
+    schema, rows = model.schema, _some(logs.episodes.acted, n)
+    if len(rows) < 2:
+        return []
+    state, logged = take(logs.state, rows), logs.episodes.action[rows]
+    names, to_units = numeric_columns(model)
+    seed = int(torch.randint(2**31, ()))
 
-        goes_on = ~episodes.is_last[row] & scored.roll(-1)[row]
-        state = take(state, goes_on.repeat_interleave(samples).nonzero()[:, 0])
-        row, held, linear = row[goes_on] + 1, held[goes_on], linear[goes_on]
-    if not sum(counts):
-        return None
+    def following(action: Tensor) -> Tensor:
+        """[1 + M, B, outputs] By the simulator, with the same luck each time, then each member."""
+        step = Simulator(model).imagine(
+            state, action, generator=torch.Generator().manual_seed(seed)
+        )
+        members = model.ensemble(state.belief, action)
+        reward = torch.cat([step.reward[None], members[..., REWARD]])
+        end = torch.cat([step.end[None], members[..., END]])
+        slots = torch.cat([model.dynamics.own(step.state.known)[None], members[..., SLOTS]])
+        return torch.cat([reward[..., None], end[..., None], slots @ to_units], dim=-1)
 
-    means = (torch.stack(squares, 1) / torch.stack(counts).clamp(min=1)).clamp(min=0)
-    numeric = {i: f for i, f in enumerate(model.schema.observed) if not f.categories}
-    slots = torch.searchsorted(column.contiguous(), torch.tensor(list(numeric), dtype=torch.long))
-    std, mean = (
-        torch.tensor([getattr(f, key) for f in numeric.values()]) for key in ("std", "mean")
-    )
-    return Forecasts(
-        dict(zip(("model", "persistence", "linear"), means, strict=True)),
-        torch.stack(counts),
-        [feature.name for feature in numeric.values()],
-        *(scores[:, slots] * std + mean for scores in first),
-    )
+    usual, allowed, found = following(logged), model.allowed(state), []
+    parts, stride = torch.unravel_index(logged, schema.action_shape), schema.n_actions
+    for column, part in zip(schema.actions, parts, strict=True):
+        stride //= len(column.values)
+        counts, labels, figures = part.bincount(minlength=len(column.values)), [], []
+        for choice in counts.topk(min(MOST_CHOICES, len(counts))).indices.sort().values.tolist():
+            action = logged + (choice - part) * stride
+            change = (following(action) - usual)[:, pick(allowed, action)]
+            if (size := change.shape[1]) > 1:
+                means = change.mean(1)
+                doubt = means[1:].var(0) if model.ensemble.members > 1 else 0
+                figures.append(torch.stack([means[0], (doubt + change[0].var(0) / size).sqrt()]))
+                labels.append(column.labels[choice])
+        if labels:
+            outputs = ["Reward", "Chance of ending", *names]
+            found.append(Response(column.name, labels, outputs, *torch.stack(figures, 1)))
+    return found

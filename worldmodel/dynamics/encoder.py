@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from worldmodel.dynamics.cores import CORES
 from worldmodel.dynamics.layout import ActionEmbedding, Layout, Row
 from worldmodel.dynamics.prototypes import Prototypes
 from worldmodel.logs.episodes import Episodes
@@ -25,6 +26,8 @@ class State(NamedTuple):
     """[B, M]"""
     known: Tensor
     """[B, V] The latest value of each column."""
+    age: Tensor
+    """[B, G] The steps since each column that can be missing was measured."""
     step: Tensor
     """[B] The step of the latest observation: -1 before the first."""
     cell: Tensor
@@ -32,11 +35,13 @@ class State(NamedTuple):
 
 
 class Encoder(nn.Module):
-    """A GRU over embedded rows. The belief adds what it remembers to what is seen now."""
+    """A recurrent core over embedded rows. The belief adds its memory to what is seen now."""
 
     longest: Tensor
 
-    def __init__(self, schema: Schema, width: int, memory: int, n_prototypes: int) -> None:
+    def __init__(
+        self, schema: Schema, width: int, memory: int, n_prototypes: int, core: str
+    ) -> None:
         super().__init__()
         self.layout = Layout(schema.features)
         self.prototypes = Prototypes(schema.observed, n_prototypes)
@@ -44,30 +49,52 @@ class Encoder(nn.Module):
         self.belief_size = width + CLOCK_SIZE
         self.embed = mlp(self.layout.n_inputs, 2 * width, width)
         self.action = ActionEmbedding(schema, width)
-        self.core = nn.GRU(width, memory)
+        self.n_gaps = int(self.layout.gaps.sum())
+        derived = self.n_gaps + self.layout.scales.shape[1]
+        self.derived = nn.Parameter(torch.zeros(derived, 2 * width))
+        self.core = CORES[core](width, memory)
         # Starting at zero, history enters the belief only as far as it helps to predict.
-        self.recall = nn.Sequential(nn.Dropout(0.2), zeroed(nn.Linear(memory, width)))
+        self.recall = nn.Sequential(nn.Dropout(0.2), zeroed(nn.Linear(self.core.size, width)))
         self.register_buffer("longest", torch.tensor(1))
 
     def initial(self, n: int) -> State:
         """n histories in which nothing has happened yet."""
-        sizes = self.belief_size, self.core.hidden_size, self.layout.n_slots
-        belief, memory, known = (torch.zeros(n, size) for size in sizes)
-        return State(belief, memory, known, torch.full((n,), -1), torch.zeros(n, dtype=torch.long))
+        sizes = self.belief_size, self.core.size, self.layout.n_slots, self.n_gaps
+        belief, memory, known, age = (torch.zeros(n, size) for size in sizes)
+        return State(
+            belief, memory, known, age, torch.full((n,), -1), torch.zeros(n, dtype=torch.long)
+        )
 
     def observe(self, state: State, action: Tensor, row: Row) -> State:
         """Extend each history by an action and the row that followed it."""
         known = self.layout.update(state.known, row)
-        seen = self.embed(self.layout.inputs(known))
-        memory = self.core((seen + self.action(action))[None], state.memory[None])[0][0]
-        return self._state(seen, memory, known, state.step + 1)
+        age = (state.age + 1) * (1 - row.measured[:, self.layout.gaps])
+        seen = self._see(known, age)
+        memory = self.core.step(seen + self.action(action), state.memory)
+        return self._state(seen, memory, known, age, state.step + 1)
 
     def forward(self, episodes: Episodes) -> State:
         """The state at every row: the same as `observe` step by step, in one pass."""
         known = self.layout.filled(episodes)
-        seen = self.embed(self.layout.inputs(known))
+        fresh, count = known.measured[:, self.layout.gaps] > 0, episodes.step[:, None] + 1.0
+        age = count - episodes.carry_forward(count.expand_as(fresh), fresh)
+        seen = self._see(known, age)
         inputs = seen + self.action(episodes.previous_action)
-        return self._state(seen, self._remember(inputs, episodes), known, episodes.step)
+        return self._state(seen, self._remember(inputs, episodes), known, age, episodes.step)
+
+    def row(self, state: State) -> Row:
+        """The latest values, and which of them are fresh."""
+        measured = torch.ones(len(state.age), self.layout.n_columns)
+        measured[:, self.layout.gaps] = (state.age == 0).float()
+        return Row(state.known, measured)
+
+    def _see(self, known: Row, age: Tensor) -> Tensor:
+        """Besides the latest values: how stale each is, and each scale as a number."""
+        stale = torch.minimum(age, self.longest).log1p()
+        derived = torch.cat([stale, known.values @ self.layout.scales], dim=-1)
+        first, activation, second = self.embed
+        hidden = torch.addmm(first(self.layout.inputs(known)), derived, self.derived)
+        return second(activation(hidden))
 
     def _remember(self, inputs: Tensor, episodes: Episodes) -> Tensor:
         """[N, M] The memory at every row. Training cuts long episodes into parallel windows."""
@@ -83,12 +110,12 @@ class Encoder(nn.Module):
         rank = run.bincount().argsort(descending=True, stable=True).argsort()
         order = (position * len(rank) + rank[run]).argsort()
         packed = PackedSequence(inputs.index_select(0, order), position.bincount())
-        return self.core(packed)[0].data.index_select(0, order.argsort())
+        return self.core.run(packed).index_select(0, order.argsort())
 
-    def _state(self, seen: Tensor, memory: Tensor, known: Row, step: Tensor) -> State:
+    def _state(self, seen: Tensor, memory: Tensor, known: Row, age: Tensor, step: Tensor) -> State:
         summary = nn.functional.layer_norm(seen + self.recall(memory), seen.shape[1:])
         belief = torch.cat([summary, self._clock(step)], dim=-1)
-        return State(belief, memory, known.values, step, self.prototypes.nearest(known))
+        return State(belief, memory, known.values, age, step, self.prototypes.nearest(known))
 
     def _clock(self, step: Tensor) -> Tensor:
         """Time gone, held at the longest training episode; and the horizon's nearness, twice."""

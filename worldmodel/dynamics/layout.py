@@ -8,6 +8,9 @@ from torch import Tensor, nn
 from worldmodel.logs.episodes import Episodes
 from worldmodel.logs.schema import Feature, Schema
 
+PSEUDO_COUNT = 100
+"""An action that was logged this often has its effect halved."""
+
 
 class Row(NamedTuple):
     """Observations in the form that gradients can pass through."""
@@ -27,6 +30,8 @@ class Layout(nn.Module):
     """[V] The code that a slot stands for, or -1 for a continuous one."""
     gaps: Tensor
     """[F] True for the columns that were ever missing in training."""
+    scales: Tensor
+    """[V, numeric scales] The z-score that each slot of a scale stands for."""
 
     def __init__(self, features: list[Feature]) -> None:
         super().__init__()
@@ -37,12 +42,29 @@ class Layout(nn.Module):
         self.register_buffer("gaps", torch.tensor([f.gaps for f in features]), persistent=False)
         self.n_columns, self.n_slots = len(features), len(slots)
         self.n_inputs = self.n_slots + sum(f.gaps for f in features)
+        scores = [
+            (features[i].levels[c] - features[i].mean) / (features[i].std or 1)
+            if features[i].levels
+            else 0.0
+            for i, c in slots
+        ]
+        is_scale = torch.tensor([bool(f.levels) for f in features])
+        scales = torch.tensor(scores).clamp(-3, 3)[:, None] * (
+            column[:, None] == is_scale.nonzero().T
+        )
+        self.register_buffer("scales", scales, persistent=False)
 
     def expand(self, obs: Tensor) -> Row:
         """From encoded columns [B, F]."""
         spread = obs[:, self.column]
         values = torch.where(self.code < 0, spread.nan_to_num(), spread == self.code)
         return Row(values, (~obs.isnan()).float())
+
+    def collapse(self, row: Row) -> Tensor:
+        """[B, F] The encoded columns again."""
+        coded = row.values * torch.where(self.code < 0, 1, self.code)
+        obs = torch.zeros_like(row.measured).index_add(1, self.column, coded)
+        return obs.masked_fill(row.measured == 0, torch.nan)
 
     def update(self, known: Tensor, row: Row) -> Row:
         """The row with its gaps filled by the latest known values [B, V]."""
@@ -65,24 +87,49 @@ class Layout(nn.Module):
         return torch.cat([filled.values, filled.measured[:, self.gaps]], dim=-1)
 
 
+def action_parts(schema: Schema) -> Tensor:
+    """[A, P] Each joint action as the one-hot of each column's choice, then of the combination."""
+    joint = torch.arange(schema.n_actions)
+    choices = (*torch.unravel_index(joint, schema.action_shape), joint)
+    return torch.cat([nn.functional.one_hot(choice) for choice in choices], dim=1).float()
+
+
 class ActionEmbedding(nn.Module):
-    """A vector for each joint action: the sum of one per column and one for the combination."""
+    """A vector for each joint action: the sum of one per column and one for the combination.
+
+    Each part is taken relative to the logged average, and shrunk towards it if seldom logged.
+    """
 
     parts: Tensor
+    block: Tensor
+    """[P] The action column of each part."""
+    share: Tensor
+    """[P] Of the training steps."""
+    credit: Tensor
+    """[P] From 0, for a part that was never logged, to 1."""
 
     def __init__(self, schema: Schema, size: int) -> None:
         super().__init__()
-        joint = torch.arange(schema.n_actions)
-        choices = (*torch.unravel_index(joint, schema.action_shape), joint)
-        parts = torch.cat([nn.functional.one_hot(choice) for choice in choices], dim=1).float()
+        parts, sizes = action_parts(schema), torch.tensor([*schema.action_shape, schema.n_actions])
         # The extra row of zeros is what UNKNOWN (-1) indexes.
         self.register_buffer("parts", nn.functional.pad(parts, (0, 0, 0, 1)), persistent=False)
+        self.register_buffer("block", torch.repeat_interleave(sizes), persistent=False)
+        self.register_buffer("share", torch.zeros(parts.shape[1]))
+        self.register_buffer("credit", torch.ones(parts.shape[1]))
         # From zero, an action has no effect until the logs show one.
         self.weight = nn.Parameter(torch.zeros(parts.shape[1], size))
 
+    def adapt(self, counts: Tensor) -> None:
+        """From how often training took each action [A]."""
+        logged = counts.float() @ self.parts[:-1]
+        self.share.copy_(logged / counts.sum())
+        self.credit.copy_(logged / (logged + PSEUDO_COUNT))
+
     def forward(self, action: Tensor) -> Tensor:
         """From indices [B], or from one-hot rows [B, A] that carry gradients."""
-        table = self.parts @ self.weight
+        weighted = self.share[:, None] * self.weight
+        usual = torch.zeros_like(weighted).index_add(0, self.block, weighted)[self.block]
+        table = self.parts @ (self.credit[:, None] * (self.weight - usual))
         if action.is_floating_point():
             return action @ table[:-1]
         return table.index_select(0, action % len(table))

@@ -5,13 +5,16 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from worldmodel.dynamics.cores import CoreName
 from worldmodel.dynamics.encoder import Encoder, State
+from worldmodel.dynamics.ensemble import Ensemble
 from worldmodel.dynamics.layout import Layout
 from worldmodel.dynamics.prototypes import find_prototypes
+from worldmodel.dynamics.starts import Starts
 from worldmodel.dynamics.transition import Dynamics, Followed
 from worldmodel.logs.episodes import UNKNOWN, Episodes
 from worldmodel.logs.schema import Schema
-from worldmodel.networks import Situation, mlp
+from worldmodel.networks import NEVER, Situation, mlp, take
 
 ROWS_PER_PROTOTYPE = 50
 ROWS_TO_CLUSTER = 200_000
@@ -23,16 +26,28 @@ class Sizes(BaseModel):
     width: int
     memory: int
     prototypes: int
+    core: CoreName = "gru"
+    members: int = 0
+    starts: int = 0
 
 
 class WorldModel(nn.Module):
+    closes: Tensor
+    """[V, A] 1 where a slot, being 1, forbids an action."""
+
     def __init__(self, schema: Schema, sizes: Sizes) -> None:
         super().__init__()
         self.schema, self.sizes = schema, sizes
-        self.encoder = Encoder(schema, sizes.width, sizes.memory, sizes.prototypes)
+        self.encoder = Encoder(schema, sizes.width, sizes.memory, sizes.prototypes, sizes.core)
         self.dynamics = Dynamics(schema, self.encoder.belief_size, sizes.width, sizes.prototypes)
         # Trained with the encoder, so that the belief keeps whatever drove the logged choices.
         self.practice = mlp(self.encoder.belief_size, sizes.width, schema.n_actions)
+        layout, n_slots = self.encoder.layout, self.dynamics.observation.layout.n_slots
+        self.ensemble = Ensemble(schema, self.encoder.belief_size, n_slots, sizes.members)
+        self.ensemble.requires_grad_(False)
+        self.starts = Starts(schema, sizes.starts)
+        closes = schema.needs[layout.column] * (layout.code == 0)[:, None]
+        self.register_buffer("closes", closes, persistent=False)
 
     @classmethod
     @torch.no_grad()
@@ -43,25 +58,53 @@ class WorldModel(nn.Module):
         wanted = min(most.prototypes, max(1, train.n_rows // ROWS_PER_PROTOTYPE))
         prototypes = find_prototypes(rows, wanted)
 
-        model = cls(schema, most.model_copy(update={"prototypes": len(prototypes)}))
+        found = {"prototypes": len(prototypes), "starts": Starts.size_for(train)}
+        model = cls(schema, most.model_copy(update=found))
         model.encoder.longest.copy_(train.lengths.max())
         model.encoder.prototypes.rows.copy_(prototypes)
         model.dynamics.observation.adapt(prototypes, rows)
         model.dynamics.reward.adapt(train)
         counts = train.action[train.acted].bincount(minlength=schema.n_actions)
+        model.dynamics.action.adapt(counts)
         weight, bias = model.practice[-1].parameters()
         weight.zero_()
         bias.copy_((counts + 0.01).log())
         return model
 
+    def cells_are_states(self, state: State) -> bool:
+        """Whether most of these rows are their prototypes exactly, as in a discrete process.
+
+        Otherwise a cell is an arbitrary slice of a smooth space, whose own value is mostly noise.
+        """
+        prototypes, some = (
+            self.encoder.prototypes,
+            take(state, torch.randperm(len(state.cell))[:5000]),
+        )
+        rows = prototypes.layout.inputs(prototypes.layout.own(self.encoder.row(some)))
+        return bool((rows - prototypes.rows[some.cell]).abs().amax(-1).median() < 0.05)
+
+    def allowed(self, state: State) -> Tensor:
+        """[B, A] The actions that the masks leave open. Imagined masks never close them all."""
+        closed = (state.known.detach() @ self.closes).round()
+        return closed == closed.amin(-1, keepdim=True)
+
+    def _choices(self, state: State) -> Tensor:
+        """[B, A] Logged practice's logits. None is so low that its probability rounds to zero."""
+        logits = self.practice(state.belief)
+        if not self.schema.allowed:
+            return logits.clamp(min=logits.detach().amax(-1, keepdim=True) - 60)
+        closed = ~self.allowed(state)
+        top = logits.detach().masked_fill(closed, NEVER).amax(-1, keepdim=True)
+        return logits.clamp(min=top - 60).masked_fill(closed, NEVER)
+
     def situation(self, state: State) -> Situation:
-        return Situation(state.belief, state.cell, self.practice(state.belief).softmax(-1))
+        return Situation(state.belief, state.cell, self._choices(state).softmax(-1))
 
     def losses(self, episodes: Episodes) -> dict[str, Tensor]:
         """[N] each: the parts of the negative log-likelihood of the logs."""
         state = self.encoder(episodes)
         choice = F.cross_entropy(
-            self.practice(state.belief), episodes.action, ignore_index=UNKNOWN, reduction="none"
+            self._choices(state), episodes.action, ignore_index=UNKNOWN, reduction="none"
         )
         predicted = self.dynamics(state, episodes.action)
         return self.dynamics.losses(state, predicted, Followed.of(episodes)) | {"practice": choice}

@@ -33,12 +33,25 @@ class Columns(NamedTuple):
     """[B, columns with gaps]"""
 
 
+class Fit(NamedTuple):
+    """How B logged rows lie around their prototypes."""
+
+    owner: Tensor
+    columns: Columns
+    error: Tensor
+    """[B, continuous slots] In predicted standard deviations."""
+    counted: Tensor
+    """[B, continuous slots] 1 where the value is measured, and not fixed by the prototype."""
+
+
 class ObservationHead(nn.Module):
     prototypes: Tensor
     """[K, inputs]"""
     spread: Tensor
     """[inputs] Root mean square distance of training rows from their prototype."""
     continuous: Tensor
+    mixing: Tensor
+    """[continuous slots, the same] A square root of the correlation of the columns' noise."""
     coded: Tensor
     """[coded columns, most codes] The slot of each code, or -1."""
 
@@ -48,6 +61,7 @@ class ObservationHead(nn.Module):
         self.register_buffer("prototypes", torch.zeros(n_prototypes, layout.n_inputs))
         self.register_buffer("spread", torch.ones(layout.n_inputs))
         self.register_buffer("continuous", (layout.code < 0).nonzero()[:, 0], persistent=False)
+        self.register_buffer("mixing", torch.eye(len(self.continuous)))
         first = (layout.code == 0).nonzero()
         sizes = torch.tensor([f.n_codes for f in features if f.n_codes], dtype=torch.long)
         codes = torch.arange(max(1, *(f.n_codes for f in features)))
@@ -62,6 +76,7 @@ class ObservationHead(nn.Module):
         self.output = zeroed(
             nn.Linear(width, layout.n_inputs + layout.n_slots + len(self.continuous))
         )
+        self.trend = nn.Parameter(torch.zeros(width, 2 * layout.scales.shape[1]))
 
     @torch.no_grad()
     def adapt(self, prototypes: Tensor, rows: Tensor) -> None:
@@ -79,7 +94,8 @@ class ObservationHead(nn.Module):
 
     def columns(self, hidden: Tensor, known: Tensor, prototype: Tensor) -> Columns:
         layout, continuous = self.layout, self.continuous
-        output = self.output(F.silu(self.mix(hidden) + self.around(prototype)))
+        mixed = F.silu(self.mix(hidden) + self.around(prototype))
+        output = self.output(mixed)
         shift, gap_shift, keep, log_scale = output.split(
             [layout.n_slots, layout.n_inputs - layout.n_slots, layout.n_slots, len(continuous)], -1
         )
@@ -91,28 +107,44 @@ class ObservationHead(nn.Module):
         std = spread * (0.01 + F.softplus(log_scale + 0.5))
 
         scores = (centre.clamp(min=0) + 1e-4).log() + shift + keep * known
+        # Neighbouring levels of a scale share evidence, through a slope and a curvature.
+        scores = (
+            scores
+            + mixed @ self.trend @ torch.cat([layout.scales, layout.scales.square() / 2], 1).T
+        )
         log_codes = scores[:, self.coded].masked_fill(self.coded < 0, -1e4).log_softmax(-1)
         measured_logit = fresh.logit(1e-3) + gap_shift
         return Columns(centre[:, continuous] + departure, std, log_codes, measured_logit)
 
-    def loss(self, hidden: Tensor, logits: Tensor, known: Tensor, row: Row) -> Tensor:
-        """[B] Negative log-likelihood of the next row. Values that are missing do not count."""
+    def around_row(self, hidden: Tensor, known: Tensor, row: Row) -> Fit:
         owner = nearest(self.layout.inputs(self.layout.update(known, row)), self.prototypes)
         columns = self.columns(hidden, known, self.prototypes[owner])
 
         spread = self.spread[self.continuous]
         counted = row.measured[:, self.layout.column[self.continuous]] * (spread > NO_SPREAD)
-        std = columns.std + NO_SPREAD / 100
-        error = (row.values[:, self.continuous] - columns.mean) / std
+        columns = columns._replace(std=columns.std + NO_SPREAD / 100)
+        error = (row.values[:, self.continuous] - columns.mean) / columns.std
+        return Fit(owner, columns, error, counted)
+
+    def loss(self, hidden: Tensor, logits: Tensor, known: Tensor, row: Row) -> Tensor:
+        """[B] Negative log-likelihood of the next row. Values that are missing do not count."""
+        owner, columns, error, counted = self.around_row(hidden, known, row)
         # Gaussian out to three deviations, then Laplace, so that an outlier cannot rule a batch.
         gaussian = F.huber_loss(error, torch.zeros_like(error), reduction="none", delta=3.0)
         codes = row.values[:, self.coded] * (self.coded >= 0)
         gaps = F.binary_cross_entropy_with_logits(
             columns.measured_logit, row.measured[:, self.layout.gaps], reduction="none"
         )
+        numbers = (gaussian + columns.std.log()) * counted
+        # The gradient of a well-predicted column grows as 1 / std, and would drown out the reward
+        # in the shared layers. It is scaled back (Seitzer et al., 2022); the value is unchanged.
+        weight = (
+            (columns.std / self.spread[self.continuous].clamp(min=NO_SPREAD)).detach().clamp(max=1)
+        )
+        weight = weight / max(1, len(self.continuous)) ** 0.5
         return (
             F.cross_entropy(logits, owner, reduction="none")
-            + ((gaussian + std.log()) * counted).sum(-1)
+            + torch.lerp(numbers.detach(), numbers, weight).sum(-1)
             - (codes * columns.log_codes).sum((-1, -2))
             + gaps.sum(-1)
         )
@@ -130,7 +162,7 @@ class ObservationHead(nn.Module):
             prototype = _straight_through(prototype, shares @ self.prototypes)
         columns = self.columns(hidden, known, prototype)
 
-        noise = torch.randn(columns.mean.shape, generator=generator)
+        noise = torch.randn(columns.mean.shape, generator=generator) @ self.mixing.T
         chances = columns.log_codes.exp()
         drawn = F.one_hot(sample(chances, generator), chances.shape[-1])
         real = self.coded >= 0

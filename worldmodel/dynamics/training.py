@@ -4,9 +4,10 @@ import copy
 import math
 
 import torch
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
+from worldmodel.dynamics.cores import CoreName, shrink
 from worldmodel.dynamics.model import Sizes, WorldModel
 from worldmodel.logs.batches import in_order, shuffled
 from worldmodel.logs.episodes import Episodes
@@ -24,6 +25,9 @@ class FitModel(Stage):
     Args:
         width: Size of the belief. Hidden layers are up to twice as wide.
         memory: Size of the recurrent state.
+        core: The recurrent core: `gru`, `lstm`, `ssm` or `none`.
+        init_scale: Multiplies the core's initial weights.
+        members: Size of the ensemble that measures uncertainty.
         prototypes: The most prototype rows in the next observation's mixture.
         batch_rows: The most rows in a batch. Small logs get smaller batches.
         learning_rate: Peak learning rate of AdamW.
@@ -41,17 +45,23 @@ class FitModel(Stage):
         batch_rows: PositiveInt = 1024,
         learning_rate: PositiveFloat = 4e-3,
         weight_decay: NonNegativeFloat = 0.1,
-        outcome_weight: PositiveFloat = 2.0,
+        outcome_weight: PositiveFloat = 4.0,
+        core: CoreName = "gru",
+        init_scale: PositiveFloat = 0.1,
+        members: NonNegativeInt = 5,
     ) -> None:
         super().__init__(learning_rate, weight_decay)
-        self.sizes = Sizes(width=width, memory=memory, prototypes=prototypes)
-        self.batch_rows = batch_rows
+        self.sizes = Sizes(
+            width=width, memory=memory, prototypes=prototypes, core=core, members=members
+        )
+        self.batch_rows, self.init_scale = batch_rows, init_scale
         self.weights = {"reward": outcome_weight, "ending": outcome_weight}
         self.best_loss, self.since_best = math.inf, 0
         self.best_weights: dict[str, Tensor] = {}
 
     def prepare(self, schema: Schema, train: Episodes, validation: Episodes) -> None:
         self.learner = WorldModel.for_logs(schema, train, self.sizes)
+        shrink(self.learner.encoder.core, self.init_scale)
         # The average is free of the noise of single updates, so an early stop loses little.
         self.model = copy.deepcopy(self.learner).eval().requires_grad_(False)
         self.validation = validation

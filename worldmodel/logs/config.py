@@ -72,6 +72,7 @@ class DataConfig(Section):
     exogenous: Names = []
     categorical: Names = []
     actions: dict[str, Action] = Field(min_length=1)
+    allowed: dict[str, list[str | None]] = {}
     reward: str | None = None
     outcome: str | None = None
     terminated: str | None = None
@@ -96,13 +97,25 @@ class DataConfig(Section):
             )
         if stray := set(self.categorical) - set(names):
             raise ValueError(f"categorical lists {min(stray)!r}, which has no role")
+        if stray := set(self.allowed) - set(self.actions):
+            raise ValueError(f"allowed lists {min(stray)!r}, which is not an action")
+        others = {*self.actions, *self.categorical}
+        if both := set(self.masks) & (set(names) if self.timing == "same_window" else others):
+            raise ValueError(
+                f"{min(both)!r} is a mask, which the policy sees. Remove its other role"
+            )
         return self
+
+    @property
+    def masks(self) -> list[str]:
+        return list(dict.fromkeys(n for names in self.allowed.values() for n in names if n))
 
     @property
     def roles(self) -> dict[str, Role]:
         """The columns that a policy sees, observations first."""
+        named = {*self.observations, *self.context, *self.exogenous}
         listed: dict[Role, list[str]] = {
-            "observation": self.observations,
+            "observation": [*self.observations, *(n for n in self.masks if n not in named)],
             "context": self.context,
             "exogenous": self.exogenous,
         }

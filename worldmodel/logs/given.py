@@ -42,7 +42,7 @@ def from_columns(logs: Logs, names: list[str]) -> Tensor:
             f"{logs.schema.n_actions} actions ({choices}). Give one for each, in that order."
         )
     values = np.stack([table.numbers(name).to_numpy()[rows] for name in names], axis=1)
-    if fault := _fault(values):
+    if fault := _fault(values, logs):
         table.fail(names[fault[1]], rows[fault[0]], fault[2])
     return _normalised(values)
 
@@ -54,17 +54,20 @@ def from_function(logs: Logs, config: DataConfig, policy: PolicyFunction) -> Ten
         raise InputError(
             f"The policy must return probabilities of shape {shape}, not {values.shape}."
         )
-    if fault := _fault(values):
+    if fault := _fault(values, logs):
         raise InputError(f"The policy's row {fault[0]}: {values[fault[:2]]} {fault[2]}")
     return _normalised(values)
 
 
-def _fault(values: NDArray) -> tuple[int, int, str] | None:
+def _fault(values: NDArray, logs: Logs) -> tuple[int, int, str] | None:
     """The row and column of the first entry that is no probability, and what is wrong with it."""
     for row, column in np.argwhere(~((values >= 0) & (values <= 1 + 1e-6)))[:1]:
         return row, column, "is not a probability from 0 to 1."
     for row in np.flatnonzero(np.abs(values.sum(1) - 1) > ROUNDING)[:1]:
         return row, 0, f"starts probabilities that sum to {values[row].sum():.4g}, not 1."
+    closed = ~logs.schema.open_actions(logs.episodes.obs).numpy()
+    for row, column in np.argwhere(closed & (values > 0))[:1]:
+        return row, column, "is the probability of an action that data.allowed forbids there."
     return None
 
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from worldmodel.errors import InputError
+from worldmodel.logs.allowed import mask_column, refuse_broken_masks
 from worldmodel.logs.annotations import read_annotations
 from worldmodel.logs.config import DataConfig
 from worldmodel.logs.episodes import UNKNOWN, Episodes
@@ -46,7 +47,8 @@ class Logs:
 
     def digest(self) -> str:
         """A hash of what was read, whatever the file's spelling. Annotations are not in it."""
-        digest = hashlib.sha256(self.schema.model_dump_json().encode())
+        unused = None if self.schema.allowed else {"allowed"}
+        digest = hashlib.sha256(self.schema.model_dump_json(exclude=unused).encode())
         for field in fields(self.episodes):
             part = getattr(self.episodes, field.name)
             if part is not None:
@@ -87,10 +89,14 @@ def read_logs(
         actions=[_describe_action(config, column, training_rows) for column in choices.values()],
         reward_terms=rewards.names,
         horizon=config.horizon,
+        allowed=config.allowed,
     )
+    for feature in (f for f in schema.features if f.name in config.masks):
+        feature.levels = [0.0, 1.0]
     _refuse_sizes(table, schema)
 
     obs, action = schema.encode(columns), schema.encode_actions(choices)
+    refuse_broken_masks(table, config, schema, at, action[at.acted])
     first, final = at.seen[at.first], at.following[at.last]
     has_final = torch.from_numpy(final >= 0)
     episodes = Episodes(
@@ -115,6 +121,8 @@ def read_logs(
 
 
 def _feature_column(table: Table, config: DataConfig, name: str, at: Timeline) -> pl.Series:
+    if name in config.masks:
+        return mask_column(table, name, at)
     column = table.values(name, name in config.categorical)
     if name not in config.context:
         return column

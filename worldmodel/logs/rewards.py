@@ -62,6 +62,8 @@ class Formula:
         observed = {plain(n) for n in config.roles}
         observed |= {plain(s) for n, s in self.sources.items() if n != s}
         observed -= {plain(n) for n in config.actions}
+        if config.timing == "same_window":
+            observed -= {plain(n) for n in config.masks}
         if self.is_column:
             column = self.table.numbers(source)
         else:

@@ -83,6 +83,13 @@ class Feature(BaseModel):
         nearest = np.searchsorted((levels[1:] + levels[:-1]) / 2, values)
         return np.where(np.isnan(values), np.nan, nearest)
 
+    def decode(self, encoded: NDArray) -> NDArray:
+        """Raw values again. A missing one is NaN, or None among categories."""
+        if not self.n_codes:
+            return encoded.astype(float) * self.std + self.mean
+        values = np.array([*self.categories, None] if self.categories else [*self.levels, np.nan])
+        return values[np.nan_to_num(encoded, nan=-1).astype(int)]
+
 
 class ActionColumn(BaseModel):
     """One part of the action: a choice among `values`, or a dose cut into bins by `edges`."""
@@ -159,6 +166,8 @@ class Schema(BaseModel):
     actions: list[ActionColumn]
     reward_terms: list[str]
     horizon: int | None = None
+    allowed: dict[str, list[str | None]] = {}
+    """For an action column, the feature that is 1 where each choice is open, if it needs one."""
 
     @property
     def observed(self) -> list[Feature]:
@@ -177,6 +186,28 @@ class Schema(BaseModel):
         """Raw feature columns as [N, F]."""
         encoded = [f.encode(columns[f.name]).astype(np.float32) for f in self.features]
         return torch.from_numpy(np.stack(encoded, axis=1))
+
+    def decode(self, obs: Tensor) -> dict[str, NDArray]:
+        """Encoded features [N, F] as raw columns."""
+        return {f.name: f.decode(c) for f, c in zip(self.features, obs.numpy().T, strict=True)}
+
+    @property
+    def needs(self) -> Tensor:
+        """[F, A] 1 where a joint action is open only if that feature is 1."""
+        names, needs = (
+            [f.name for f in self.features],
+            torch.zeros(len(self.features), self.n_actions),
+        )
+        parts = torch.unravel_index(torch.arange(self.n_actions), self.action_shape)
+        for column, part in zip(self.actions, parts, strict=True):
+            for choice, name in enumerate(self.allowed.get(column.name, [])):
+                if name:
+                    needs[names.index(name), part == choice] = 1
+        return needs
+
+    def open_actions(self, obs: Tensor) -> Tensor:
+        """[N, A] The actions that the masks among encoded features [N, F] allow."""
+        return (obs == 0).float() @ self.needs == 0
 
     def encode_actions(self, columns: dict[str, pl.Series]) -> Tensor:
         """Raw action columns as joint indices [N]. The first column varies slowest."""

@@ -15,7 +15,7 @@ STAGE_COMMANDS = {
     "finetune": ("finetune", "fine-tune the world model for the decision"),
     "evaluate": ("evaluate", "judge the controller on the test split, and draw the report"),
 }
-CONFIG_HELP = "a YAML file, or a preset: sepsis or icu-sepsis"
+CONFIG_HELP = "a YAML file, or a preset: sepsis, icu-sepsis, gymic or gymic-grid"
 OVERRIDES = "Any config key can be set here too, as in --data.path=stays.csv."
 
 
@@ -59,17 +59,18 @@ def build_parser() -> argparse.ArgumentParser:
 
     summary = "measure the product against known truth, over many seeds"
     study = commands.add_parser("study", help=summary, description=summary)
-    study.add_argument("name", choices=["calibration"])
+    study.add_argument("name", choices=["calibration", "policies", "width"])
     study.add_argument("--out", type=Path, required=True, metavar="DIR", help="resumes if stopped")
     study.add_argument("--seeds", type=int, metavar="N", help="default: the study's own")
     study.add_argument("--workers", type=int, metavar="N", help="default: one for each core")
+    study.add_argument("--gymic", type=Path, metavar="DIR", help="a checkout of akiani/gym-sepsis")
     return parser
 
 
 def split_overrides(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     """Set apart each `--key=value` or `--key value` that is not one of the command's options."""
     own = {"--out", "--seed", "--episodes", "--overwrite", "--help", "--version"}
-    own |= {"--annotations", "--count", "--seeds", "--workers"}
+    own |= {"--annotations", "--count", "--seeds", "--workers", "--gymic"}
     kept, overrides, rest = [], {}, iter(arguments)
     for argument in rest:
         key, equals, value = argument.partition("=")
@@ -105,12 +106,14 @@ def _dispatch(options: argparse.Namespace, overrides: dict[str, str]) -> None:
     from worldmodel.pipeline.config import load_config, parse_override
 
     if options.command == "study":
+        from worldmodel.pipeline.studies.common import Options
+
         if overrides:
             raise InputError(f"study has no option --{min(overrides)}.")
         if any(n is not None and n < 1 for n in (options.seeds, options.workers)):
             raise InputError("--seeds and --workers must be 1 or more.")
         study = importlib.import_module(f"worldmodel.pipeline.studies.{options.name}")
-        print(study.run(options.out, options.seeds, options.workers))
+        print(study.run(Options(options.out, options.seeds, options.workers, options.gymic)))
         return
 
     values = {key: parse_override(key, text) for key, text in overrides.items()}

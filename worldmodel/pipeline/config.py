@@ -16,8 +16,8 @@ from worldmodel.errors import InputError
 from worldmodel.logs.config import DataConfig, Section
 from worldmodel.processes import ProcessConfig
 
-PATH_KEYS = ("path", "annotations")
-TEXT_KEYS = {f"data.{key}" for key in (*PATH_KEYS, "reward", "outcome", "time_format", "decimal")}
+PATH_KEYS = ("data.path", "data.annotations", "process.path")
+TEXT_KEYS = {*PATH_KEYS, "data.reward", "data.outcome", "data.time_format", "data.decimal"}
 
 
 class EvaluateConfig(Section):
@@ -96,9 +96,10 @@ def load_config(
     values = {key: value for key, value in values.items() if value is not None}
     for key, value in overrides.items():
         _set(values, key, value)
-    if isinstance(data := values.get("data"), dict):
-        for key in (key for key in PATH_KEYS if isinstance(data.get(key), str | PathLike)):
-            data[key] = _absolute(Path() if f"data.{key}" in overrides else folder, data[key])
+    for key in PATH_KEYS:
+        section, last = values.get(key.split(".")[0]), key.split(".")[1]
+        if isinstance(section, dict) and isinstance(section.get(last), str | PathLike):
+            section[last] = _absolute(Path() if key in overrides else folder, section[last])
     try:
         config = Config.model_validate(values)
     except ValidationError as error:

@@ -14,10 +14,9 @@ from evaluation.behaviour import describe_behaviour
 from evaluation.examiner import Examiner
 from evaluation.judge import compare, judge, without_interval
 from evaluation.report import render_report
-from evaluation.rollout import imagined_returns
 from worldmodel import saved
 from worldmodel.beliefs import Beliefs
-from worldmodel.dynamics.diagnostics import forecast
+from worldmodel.dynamics.diagnostics import diagnose
 from worldmodel.dynamics.model import WorldModel
 from worldmodel.logs.reading import Logs
 from worldmodel.logs.splits import Splits, cross_fitting_folds
@@ -25,10 +24,11 @@ from worldmodel.networks import Situation, sample
 from worldmodel.pipeline.config import Config
 from worldmodel.pipeline.fitting import Fitting
 from worldmodel.pipeline.truth import true_value
+from worldmodel.rollout import imagined_returns, spread_starts
 
 log = logging.getLogger(__name__)
 NO_PREDICTION = {
-    **dict.fromkeys(("model", "persistence", "linear")),
+    **dict.fromkeys(("model", "persistence", "linear", "coverage")),
     "reason": "No measured observation follows a decision in the test split.",
 }
 
@@ -102,10 +102,13 @@ def examine(
         [target], values if critic is None else examiner.deflate(target, values)
     )
     results = judge(evidence, notes, config.evaluate.resamples, config.seed or 0)
-    imagined = imagined_returns(model, lambda s, _: sample(choose(model.situation(s))), test)
+    imagined = imagined_returns(
+        model, lambda s, _: sample(choose(model.situation(s))), test, spread_starts(test, 4000)
+    )
     results["estimates"]["model"] = without_interval(imagined)
     results["test"]["reads"] = test_reads
-    forecasts = forecast(model, logs.split("train"), test)
+    diagnostics = diagnose(model, logs.split("train"), test)
+    forecasts = diagnostics.forecasts
     results |= {
         "baselines": _baselines(examiner, model, seen, config),
         "behaviour": describe_behaviour(evidence.episodes, evidence.behaviour, model.schema),
@@ -119,7 +122,7 @@ def examine(
         results["finetune"] = {key: outcome[key] for key in outcome if key != "format"}
     if given is None:
         results |= true_value(config, run.policy)
-    return results, render_report(results, model.schema, evidence, forecasts)
+    return results, render_report(results, model.schema, evidence, diagnostics)
 
 
 def _baselines(

@@ -15,7 +15,7 @@ from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
-from controllers import Controller, DoubleDQN
+from controllers import BaseController, DoubleDQN
 from controllers.finetune import FineTune
 from worldmodel.dynamics.training import FitModel
 from worldmodel.errors import InputError
@@ -24,7 +24,7 @@ from worldmodel.training import Stage
 
 MODULES: dict[str, tuple[type[Stage], type[Stage]]] = {
     "model": (FitModel, FitModel),
-    "controller": (Controller, DoubleDQN),
+    "controller": (BaseController, DoubleDQN),
     "finetune": (FineTune, FineTune),
 }
 """The class that each stage's module must extend, and the default."""

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+import controllers
+from controllers import Controller
 from evaluation.evidence import refuse_if_too_ragged
 from evaluation.report import summary
 from worldmodel.errors import InputError
@@ -23,7 +25,7 @@ NEEDS = {
     "evaluate": ("controller", "fit-controller"),
 }
 FEWEST_GROUPS = 3
-BUILT_IN = {"controllers.ddqn.DoubleDQN", "controllers.policy_gradient.PolicyGradient"}
+BUILT_IN = {f"{getattr(controllers, name).__module__}.{name}" for name in controllers.__all__}
 
 
 def run_stages(
@@ -49,7 +51,8 @@ def run_stages(
     data_hash = logs.digest()
 
     with folder.locked():
-        todo = _to_run(folder, only, overwrite, given is not None)
+        plans = isinstance(fittings["controller"].module, Controller)
+        todo = _to_run(folder, only, overwrite, given is not None, plans)
         kept = [s for s in folder.finished() if STAGES.index(s) < STAGES.index(todo[0])]
         if kept:
             record = folder.record()
@@ -70,12 +73,15 @@ def run_stages(
     return f"{summary(read_json(out / 'results.json'))}\nReport: {out / 'report.html'}"
 
 
-def _to_run(folder: RunFolder, only: str | None, overwrite: bool, is_given: bool) -> list[str]:
+def _to_run(
+    folder: RunFolder, only: str | None, overwrite: bool, is_given: bool, plans: bool
+) -> list[str]:
     finished = folder.finished()
     needs = NEEDS | ({"evaluate": NEEDS["controller"]} if is_given else {})
     if only in needs and needs[only][0] not in finished:
         raise InputError(f"{folder.path} has no {needs[only][0]} yet. Run {needs[only][1]} first.")
-    wanted = [only] if only else ["model", "evaluate"] if is_given else STAGES
+    skipped = ["controller", "finetune"] if is_given else [] if plans else ["finetune"]
+    wanted = [only] if only else [stage for stage in STAGES if stage not in skipped]
     if overwrite:
         return wanted
     todo = [stage for stage in wanted if stage not in finished] or wanted
@@ -95,7 +101,9 @@ def _refuse_changes(
     sections: list[str],
 ) -> None:
     """A new split or new rewards under old weights would leak test episodes, or mislead."""
-    changed = [key for key in ("seed", "discount", *sections) if record.get(key) != resolved[key]]
+    changed = [key for key in ("seed", "discount") if record.get(key) != resolved[key]]
+    # Only the settings that were recorded count: an earlier release had fewer.
+    changed += [s for s in sections if any(resolved[s].get(k) != v for k, v in record[s].items())]
     if not changed and record["provenance"].get("data_hash") != data_hash:
         changed = ["data"]
     if changed:

@@ -12,6 +12,7 @@ from worldmodel.logs.given import PolicyFunction, from_columns, from_function
 from worldmodel.logs.reading import Logs, read_logs
 from worldmodel.pipeline.config import Config
 from worldmodel.pipeline.folder import atomically, refuse_existing
+from worldmodel.processes.config import TABULAR
 
 log = logging.getLogger(__name__)
 
@@ -46,10 +47,14 @@ def write_simulated(config: Config, path: Path, annotations: Path | None, overwr
             raise InputError(f"{file}: end the file's name with .csv or .parquet.")
         refuse_existing(file, overwrite)
     seed = config.seed or 0
+    if not annotations:
+        _write(config.process.simulate(seed), path)
+        return
+    if config.process.name not in TABULAR:
+        raise InputError(f"Only {' and '.join(TABULAR)} have exact values to annotate with.")
     table, states = config.process.simulate_with_states(seed)
     _write(table, path)
-    if annotations:
-        _write(config.process.annotate(table, states, config.discount, seed), annotations)
+    _write(config.process.annotate(table, states, config.discount, seed), annotations)
 
 
 def _write(table: pl.DataFrame, path: Path) -> None:

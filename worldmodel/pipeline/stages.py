@@ -6,10 +6,15 @@ from typing import Any
 
 from torch import Tensor
 
+from controllers import Controller
 from worldmodel import saved
 from worldmodel.beliefs import Beliefs
+from worldmodel.dynamics.diagnostics import diagnose
+from worldmodel.dynamics.finishing import finish
 from worldmodel.dynamics.model import WorldModel
+from worldmodel.errors import InputError
 from worldmodel.logs.reading import Logs
+from worldmodel.pipeline.board import log_diagnostics
 from worldmodel.pipeline.config import Config
 from worldmodel.pipeline.examination import examine, fit_model
 from worldmodel.pipeline.fitting import Fitting
@@ -34,7 +39,11 @@ class Stages:
         return Beliefs.of(model, self.logs.split(split), self.config.discount)
 
     def model(self, scratch: Path) -> None:
-        model = fit_model(self.fittings.pop("model"), self.logs, self.logs.splits)
+        fitting = self.fittings.pop("model")
+        model = fit_model(fitting, self.logs, self.logs.splits)
+        finish(model, train := self.beliefs(model, "train"))
+        found = diagnose(model, train.episodes, self.beliefs(model, "validation"), origins=400)
+        log_diagnostics(fitting.trainer, found)
         (scratch / "model").mkdir()
         saved.save_model(scratch / "model", model)
 
@@ -49,6 +58,11 @@ class Stages:
     def finetune(self, scratch: Path) -> None:
         fitting, model = self.fittings.pop("finetune"), saved.load_model(self.folder / "model")
         controller = Fitting("controller", self.planner, self.config.source, self.folder).module
+        if not isinstance(controller, Controller):
+            raise InputError(
+                f"{type(controller).__name__} does not plan in the world model, so fine-tuning "
+                "the model would not change it. Run evaluate next."
+            )
         train = self.beliefs(model, "train")
         controller.prepare(model, train, self.beliefs(model, "validation"))
         saved.read_weights(self.folder / "controller" / "planner.safetensors", controller)

@@ -1,34 +1,72 @@
-"""Score a finished policy in a built-in process. Nothing that is learned or decided reads this."""
+"""Score a finished policy in a true process. Nothing that is learned or decided reads this."""
 
 import logging
+from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
 
-from worldmodel import processes
 from worldmodel.pipeline.config import Config
 from worldmodel.policy import Policy
-from worldmodel.processes.rollouts import returns
+from worldmodel.processes import ProcessConfig
+from worldmodel.processes.config import TABULAR
+from worldmodel.processes.env import Columns
+from worldmodel.processes.rollouts import log_episodes, returns
 
 log = logging.getLogger(__name__)
-EPISODES = 40_000
+EPISODES = {"sepsis": 40_000, "icu-sepsis": 40_000, "gymic": 20_000, "gymnasium": 2000}
 
 
 def true_value(config: Config, policy: Policy) -> dict[str, float]:
-    """Empty unless the config asks of a built-in process the very question that it answers."""
+    """Empty unless the config asks of a true process the very question that it answers."""
     if config.process is None:
         return {}
-    data, env = config.data, processes.make(config.process.name, EPISODES)
+    data, process = config.data, config.process
+    env = process.make(1)
     same_question = (
         (data.reward, data.outcome, data.timing) == ("reward", None, "observe_then_act")
-        and set(data.roles) <= set(env.process.observations)
-        and set(data.actions) == set(env.process.actions)
+        and set(data.roles) <= set(env.columns)
+        and set(data.actions) == set(env.actions)
         and not any(action.is_dose for action in data.actions.values())
     )
     if same_question:
         # Seeds of logs are below 2**31, so these episodes are never the logged ones.
-        earned = returns(env, policy, config.discount, seed=2**31 + (config.seed or 0))
+        batches = process.batches(EPISODES[process.name], seed=2**31 + (config.seed or 0))
+        earned = np.concatenate([returns(env, policy, config.discount, s) for _, env, s in batches])
         if np.isnan(earned).mean() < 1e-3:
-            error = np.nanstd(earned) / EPISODES**0.5
+            error = np.nanstd(earned) / len(earned) ** 0.5
             return {"true_value": float(np.nanmean(earned)), "true_value_error": float(error)}
     log.info("No true value: the config's reward, columns or horizon are not the process's own.")
     return {}
+
+
+def memoryless_value(
+    process: ProcessConfig, choose: Callable[[Columns], NDArray], share: float = 1.0
+) -> float:
+    """The undiscounted value of a function from observations to probabilities [B, A].
+
+    It is exact for a tabular process. Any other runs this share of its usual episodes.
+    """
+    if process.name in TABULAR:
+        return process.process.value(choose(process.process.observations))
+    n = round(share * EPISODES[process.name])
+    tables = (
+        log_episodes(env, lambda seen, _: (choose(seen), {}), seed)
+        for _, env, seed in process.batches(n, seed=2**31)
+    )
+    return sum(float(table["reward"].sum()) for table in tables) / n
+
+
+def baselines(process: ProcessConfig) -> dict[str, float]:
+    """The values of a built-in process's logged, random and best constant policies."""
+
+    def fixed(chances: NDArray, share: float = 1.0) -> float:
+        return memoryless_value(
+            process, lambda seen: np.tile(chances, (len(next(iter(seen.values()))), 1)), share
+        )
+
+    each = np.eye(process.make(1).n_actions)
+    random = fixed(each.mean(0))
+    logged = process.process.value(process.logging_policy()) if process.name in TABULAR else random
+    best = max(each, key=lambda action: fixed(action, share=0.2))
+    return {"logged": logged, "random": random, "best constant": fixed(best)}

@@ -1,5 +1,6 @@
-"""A tabular process as a batched Gymnasium environment."""
+"""True processes as batched Gymnasium environments whose observations are named columns."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -13,59 +14,87 @@ from worldmodel.processes.tabular import TabularProcess
 Columns = dict[str, NDArray]
 
 
+class ColumnEnv(VectorEnv):
+    """`num_envs` episodes side by side. An action is the joint index of the `actions` columns.
+
+    One that finishes starts again on the next step or, without `restart`, stands still.
+    """
+
+    def __init__(
+        self,
+        columns: dict[str, spaces.Space],
+        actions: dict[str, int],
+        max_steps: int,
+        num_envs: int,
+        restart: bool,
+    ) -> None:
+        self.columns, self.actions, self.max_steps = list(columns), actions, max_steps
+        self.num_envs, self.restart = num_envs, restart
+        self.n_actions = math.prod(actions.values())
+        mode = AutoresetMode.NEXT_STEP if restart else AutoresetMode.DISABLED
+        self.metadata = {"autoreset_mode": mode}
+        self.single_observation_space = spaces.Dict(list(columns.items()))
+        self.single_action_space = spaces.Discrete(self.n_actions)
+        self.observation_space = batch_space(self.single_observation_space, num_envs)
+        self.action_space = batch_space(self.single_action_space, num_envs)
+        self.steps = np.zeros(num_envs, dtype=int)
+        self.finished = np.ones(num_envs, dtype=bool)
+
+    def _begin(self, fresh: NDArray) -> None:
+        """Start an episode wherever the mask is true."""
+        raise NotImplementedError
+
+    def _advance(self, actions: NDArray, running: NDArray) -> tuple[NDArray, NDArray]:
+        """The reward, and whether it ended, of each episode. Only the `running` ones count."""
+        raise NotImplementedError
+
+    def _observe(self) -> Columns:
+        raise NotImplementedError
+
+    def _cut(self) -> NDArray:
+        return self.steps >= self.max_steps
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Columns, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.steps[:], self.finished = 0, np.zeros(self.num_envs, dtype=bool)
+        self._begin(~self.finished)
+        return self._observe(), {}
+
+    def step(self, actions: NDArray) -> tuple[Columns, NDArray, NDArray, NDArray, dict[str, Any]]:
+        actions, running = np.asarray(actions), ~self.finished
+        if not self.action_space.contains(actions):
+            raise ValueError(f"Expected {self.num_envs} actions from 0 to {self.n_actions - 1}")
+        reward, ended = self._advance(actions, running)
+        self.steps = (self.steps + 1) * running
+        if self.restart:
+            self._begin(self.finished)
+        terminated, truncated = running & ended, running & ~ended & self._cut()
+        self.finished = terminated | truncated | (self.finished & (not self.restart))
+        return self._observe(), reward * running, terminated, truncated, {}
+
+
 def _space(values: NDArray) -> spaces.Space:
     if np.issubdtype(values.dtype, np.integer):
         return spaces.Discrete(int(values.max()) + 1)
     return spaces.Box(values.min(), values.max(), shape=(), dtype=np.float64)
 
 
-class ProcessEnv(VectorEnv):
-    """`num_envs` episodes side by side. One that finishes starts again on the next step.
-
-    An observation maps each visible column to its values. An action is the joint index.
-    """
-
+class TabularEnv(ColumnEnv):
     def __init__(self, process: TabularProcess, num_envs: int) -> None:
-        self.process = process
-        self.num_envs = num_envs
-        self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
-        self.single_observation_space = spaces.Dict(
-            [(name, _space(values)) for name, values in process.observations.items()]
-        )
-        self.single_action_space = spaces.Discrete(process.n_actions)
-        self.observation_space = batch_space(self.single_observation_space, num_envs)
-        self.action_space = batch_space(self.single_action_space, num_envs)
-        self.state = np.zeros(num_envs, dtype=int)
-        self._steps = np.zeros(num_envs, dtype=int)
-        self._finished = np.ones(num_envs, dtype=bool)
+        columns = {name: _space(values) for name, values in process.observations.items()}
+        super().__init__(columns, process.actions, process.max_steps, num_envs, restart=True)
+        self.process, self.state = process, np.zeros(num_envs, dtype=int)
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Columns, dict[str, Any]]:
-        super().reset(seed=seed)
-        self._finished = np.ones(self.num_envs, dtype=bool)
-        self._restart_finished()
-        return self._observe(), {}
+    def _begin(self, fresh: NDArray) -> None:
+        start = self.process.start
+        self.state[fresh] = self.np_random.choice(len(start), fresh.sum(), p=start)
 
-    def step(self, actions: NDArray) -> tuple[Columns, NDArray, NDArray, NDArray, dict[str, Any]]:
-        process, actions = self.process, np.asarray(actions)
-        if not self.action_space.contains(actions):
-            raise ValueError(f"Expected {self.num_envs} actions from 0 to {process.n_actions - 1}")
-        running = ~self._finished
-        pair = self.state * process.n_actions + actions
-        self.state = process.transitions.sample(pair, self.np_random)
-        self._steps += 1
-        self._restart_finished()
-        terminated = process.terminal[self.state]
-        truncated = ~terminated & (self._steps >= process.max_steps)
-        self._finished = terminated | truncated
-        return self._observe(), process.reward[self.state] * running, terminated, truncated, {}
-
-    def _restart_finished(self) -> None:
-        start, finished = self.process.start, self._finished
-        self.state[finished] = self.np_random.choice(len(start), finished.sum(), p=start)
-        self._steps[finished] = 0
-        self._finished = np.zeros_like(finished)
+    def _advance(self, actions: NDArray, running: NDArray) -> tuple[NDArray, NDArray]:
+        pair = self.state * self.n_actions + actions
+        self.state = self.process.transitions.sample(pair, self.np_random)
+        return self.process.reward[self.state], self.process.terminal[self.state]
 
     def _observe(self) -> Columns:
         return {name: values[self.state] for name, values in self.process.observations.items()}

@@ -1,65 +1,67 @@
 """Run a policy in a true process: to write its logs, or to score it."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from worldmodel.processes.env import ProcessEnv
+from worldmodel.processes.env import ColumnEnv, Columns
 from worldmodel.processes.tabular import draw
 
 if TYPE_CHECKING:
     from worldmodel.policy import Policy
 
+Practice = Callable[[Columns, NDArray], tuple[NDArray, Columns]]
+"""From the running episodes' observations and indices to probabilities [B, A], and any further
+columns to log."""
 
-def log_episodes(env: ProcessEnv, policy: NDArray, seed: int) -> pl.DataFrame:
-    """One episode from each environment under a policy [S, A], timed as observe_then_act.
 
-    The column `state` is hidden from any learner, and is for the caller to remove.
-    """
+def log_episodes(env: ColumnEnv, practice: Practice, seed: int) -> pl.DataFrame:
+    """One episode from each environment, timed as observe_then_act."""
     obs, _ = env.reset(seed=seed)
-    choices = env.process.actions
     alive, steps = np.arange(env.num_envs), list[pl.DataFrame]()
     while len(alive):
-        probabilities = policy[state := env.state[alive]]
+        seen = {name: values[alive] for name, values in obs.items()}
+        probabilities, extra = practice(seen, alive)
         action = np.zeros(env.num_envs, dtype=int)
         action[alive] = chosen = draw(probabilities, env.np_random)
-        next_obs, reward, terminated, truncated, _ = env.step(action)
+        obs, reward, terminated, truncated, _ = env.step(action)
+        parts = np.unravel_index(chosen, tuple(env.actions.values()))
         columns = {
             "episode": alive,
-            "state": state,
             "step": np.full(len(alive), len(steps)),
-            **{name: values[alive] for name, values in obs.items()},
-            **dict(zip(choices, np.unravel_index(chosen, tuple(choices.values())), strict=True)),
+            **seen,
+            **dict(zip(env.actions, parts, strict=True)),
             "propensity": probabilities[np.arange(len(alive)), chosen],
             "reward": reward[alive],
             "terminated": terminated[alive],
         }
-        steps.append(pl.DataFrame(columns))
-        obs, alive = next_obs, alive[~(terminated | truncated)[alive]]
+        steps.append(pl.DataFrame(columns | extra))
+        alive = alive[~(terminated | truncated)[alive]]
     return pl.concat(steps).sort("episode", "step")
 
 
-def returns(env: ProcessEnv, policy: "Policy", discount: float, seed: int) -> NDArray:
+def returns(env: ColumnEnv, policy: "Policy", discount: float, seed: int) -> NDArray:
     """The return of one episode in each environment, played through the deployed `act`.
 
     It is NaN if the process cuts the episode before the policy's horizon.
     """
     obs, _ = env.reset(seed=seed)
-    choices = env.process.actions
     state = policy.start(env.num_envs, seed=seed)
     alive, total = np.arange(env.num_envs), np.zeros(env.num_envs)
-    for step in range(env.process.max_steps):
+    for step in range(env.max_steps):
         advice, state = policy.act({name: values[alive] for name, values in obs.items()}, state)
-        parts = [advice[name].astype(int) for name in choices]
+        parts = [advice[name].astype(int) for name in env.actions]
         action = np.zeros(env.num_envs, dtype=int)
-        action[alive] = np.ravel_multi_index(parts, tuple(choices.values()))
-        obs, reward, terminated, _, _ = env.step(action)
+        action[alive] = np.ravel_multi_index(parts, tuple(env.actions.values()))
+        obs, reward, terminated, truncated, _ = env.step(action)
         total[alive] += discount**step * reward[alive]
-        going = ~terminated[alive]
-        if not going.any() or step + 1 == policy.schema.horizon:
-            return total
+        if step + 1 == policy.schema.horizon:
+            break
+        total[alive[truncated[alive]]] = np.nan
+        if not (going := ~(terminated | truncated)[alive]).any():
+            break
         alive, state = alive[going], state.keep(going)
-    total[alive] = np.nan
     return total

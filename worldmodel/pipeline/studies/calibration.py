@@ -25,7 +25,7 @@ from worldmodel.pipeline.config import Config, load_config
 from worldmodel.pipeline.examination import cross_fitted
 from worldmodel.pipeline.runner import run_stages
 from worldmodel.pipeline.studies.calibration_tables import figure, summarise, tabulate
-from worldmodel.pipeline.studies.common import QUIET, Record, gather, publish
+from worldmodel.pipeline.studies.common import QUIET, Options, Record, gather, publish
 from worldmodel.processes import ProcessConfig, sepsis
 
 LOGGED_RANDOM = {"sepsis": 0.3, "icu-sepsis": 0.0}
@@ -54,17 +54,17 @@ class Job(NamedTuple):
         return load_config(self.process, settings | QUIET)
 
 
-def run(out: Path, seeds: int | None, workers: int | None) -> str:
+def run(options: Options) -> str:
     jobs = [
         Job(process, episodes, learned, seed)
-        for seed in range(seeds or SEEDS)
+        for seed in range(options.seeds or SEEDS)
         for process in LOGGED_RANDOM
         for episodes in SIZES
         for learned in ([False, True] if seed % LEARNED_EVERY == 0 else [False])
     ]
-    records = gather(replicate, jobs, out, workers)
+    records = gather(replicate, jobs, options)
     table = tabulate(records)
-    return publish(out, [table, summarise(records)], {"coverage": figure(table)})
+    return publish(options.out, [table, summarise(records)], {"coverage": figure(table)})
 
 
 def given_targets(process: ProcessConfig) -> dict[str, NDArray]:
@@ -90,7 +90,7 @@ def given_targets(process: ProcessConfig) -> dict[str, NDArray]:
     }
 
 
-def replicate(job: Job) -> list[Record]:
+def replicate(job: Job, options: Options) -> list[Record]:
     with tempfile.TemporaryDirectory() as scratch, torch.random.fork_rng([]):
         torch.manual_seed(job.seed)
         config = job.config

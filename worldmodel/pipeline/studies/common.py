@@ -6,12 +6,13 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import polars as pl
 import torch
 from matplotlib.figure import Figure
 
+from worldmodel import __version__
 from worldmodel.pipeline.folder import atomically
 from worldmodel.progress import track
 
@@ -20,21 +21,38 @@ Job = TypeVar("Job", bound=tuple[Any, ...])
 QUIET = {f"{s}.trainer.enable_progress_bar": False for s in ("model", "controller", "finetune")}
 
 
-def _run(replicate: Callable[[Job], list[Record]], job: Job, path: Path) -> None:
+class Options(NamedTuple):
+    out: Path
+    seeds: int | None
+    workers: int | None
+    gymic: Path | None
+
+
+def _run(
+    replicate: Callable[[Job, Options], list[Record]], job: Job, options: Options, path: Path
+) -> None:
     torch.set_num_threads(1)
     os.environ["TQDM_DISABLE"] = "1"
-    records = replicate(job)
+    records = replicate(job, options)
     with atomically(path) as partial:
         partial.write_text(json.dumps(records))
 
 
 def gather(
-    replicate: Callable[[Job], list[Record]], jobs: Sequence[Job], out: Path, workers: int | None
+    replicate: Callable[[Job, Options], list[Record]], jobs: Sequence[Job], options: Options
 ) -> pl.DataFrame:
-    """Every job's records. Each is kept in a file, so a study that was stopped resumes."""
-    paths = {job: out / "replications" / f"{'-'.join(map(str, job))}.json" for job in jobs}
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        started = [pool.submit(_run, replicate, j, p) for j, p in paths.items() if not p.exists()]
+    """Every job's records. Each is kept in a file, so a study that was stopped resumes.
+
+    Those of another version measured other code, and are not used.
+    """
+    paths = {
+        job: options.out / "replications" / __version__ / f"{'-'.join(map(str, job))}.json"
+        for job in jobs
+    }
+    with ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn")) as pool:
+        started = [
+            pool.submit(_run, replicate, j, options, p) for j, p in paths.items() if not p.exists()
+        ]
         try:
             for done in track(as_completed(started), "logs", total=len(started)):
                 done.result()

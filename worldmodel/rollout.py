@@ -14,17 +14,22 @@ from worldmodel.simulator import Simulator
 LONGEST = 2000
 
 
+def spread_starts(logs: Beliefs, n: int) -> Tensor:
+    """[n] First rows, from as many different episodes as there are."""
+    episodes = logs.episodes
+    return episodes.first_rows[torch.randperm(max(n, len(episodes)))[:n] % len(episodes)]
+
+
 @torch.no_grad()
 def imagined_returns(
-    model: WorldModel, choose: Callable[[State, Tensor], Tensor], logs: Beliefs, n: int = 4000
+    model: WorldModel, choose: Callable[[State, Tensor], Tensor], logs: Beliefs, row: Tensor
 ) -> Tensor:
-    """[n] Returns in the model from logged first steps.
+    """[n] Returns in the model from the logged first rows [n].
 
     `choose` gives the actions of the rollouts still running, from their states and indices.
     """
     episodes, simulator = logs.episodes, Simulator(model)
-    row = episodes.first_rows[torch.randperm(max(n, len(episodes)))[:n] % len(episodes)]
-    state, alive, total = take(logs.state, row), torch.arange(n), torch.zeros(n)
+    state, alive, total = take(logs.state, row), torch.arange(len(row)), torch.zeros(len(row))
     for _ in range(model.schema.horizon or LONGEST):
         row = row + ~episodes.is_last[row]
         step = simulator.imagine(state, choose(state, alive), episodes.obs[row])

@@ -1,0 +1,99 @@
+"""The parts of a world model that are fitted once its encoder is frozen."""
+
+import torch
+from torch import Tensor
+
+from worldmodel.beliefs import Beliefs
+from worldmodel.dynamics.ensemble import SLOTS, WORTH
+from worldmodel.dynamics.model import WorldModel
+from worldmodel.networks import ridge, take
+from worldmodel.progress import track
+from worldmodel.training import minimise
+
+MOST_ROWS = 30_000
+MEMBER_BATCH, MEMBER_UPDATES = 256, 1000
+
+
+@torch.no_grad()
+def finish(model: WorldModel, train: Beliefs) -> None:
+    model.starts.adapt(train.episodes)
+    _correlate(model, train)
+    if model.ensemble.members:
+        _fit_ensemble(model, train)
+
+
+def _correlate(model: WorldModel, train: Beliefs) -> None:
+    """Tie the columns' noise together as their errors were in the logs: a Gaussian copula."""
+    episodes, dynamics, head = train.episodes, model.dynamics, model.dynamics.observation
+    rows = (episodes.has_next & episodes.acted & ~episodes.ends).nonzero()[:, 0]
+    rows = rows[torch.randperm(len(rows))[:MOST_ROWS]]
+    if not len(rows) or not len(head.continuous):
+        return
+    next_obs, parts = episodes.next_obs[:, : head.layout.n_columns], []
+    for chunk in rows.split(4096):
+        state = take(train.state, chunk)
+        hidden = dynamics(state, episodes.action[chunk]).hidden
+        around = head.around_row(
+            hidden, dynamics.own(state.known), head.layout.expand(next_obs[chunk])
+        )
+        parts.append((around.error.clamp(-4, 4) * around.counted, around.counted))
+    error, counted = (torch.cat(part).double() for part in zip(*parts, strict=True))
+    # Each pair from the rows that have both, shrunk towards none where those are few.
+    covariance = error.T @ error / (counted.T @ counted + error.shape[1])
+    deviation = covariance.diag().sqrt().clamp(min=1e-6)
+    values, vectors = torch.linalg.eigh(
+        (covariance / deviation / deviation[:, None]).fill_diagonal_(1)
+    )
+    root = vectors * values.clamp(min=0).sqrt()
+    head.mixing.copy_(root / root.norm(dim=1, keepdim=True))
+
+
+def _step_targets(model: WorldModel, train: Beliefs) -> Tensor:
+    """[N, outputs] What the members predict. NaN where the logs do not show it."""
+    episodes, n = train.episodes, train.episodes.n_rows
+    inputs = torch.nn.functional.pad(train.state.belief, (0, 1), value=1.0)
+    rows = torch.randperm(n)[: 3 * MOST_ROWS]
+    value = torch.full((len(inputs),), train.typical_value)
+    # Practice's value, linear in the belief. A cut log is continued by the last round's value.
+    for _ in range(2):
+        rest = train.discount * (episodes.is_last & train.goes_on) * value[train.following]
+        returns = episodes.accumulate(train.reward + rest, train.discount)
+        value = inputs @ ridge(inputs[rows], returns[rows, None], penalty=30.0)[:, 0]
+    worth = train.reward + train.discount * train.goes_on * value[train.following]
+    known = model.dynamics.own(train.state.known)
+    change = known[train.following] - known[:n]
+    change[episodes.ends | ~episodes.has_next] = torch.nan
+    return torch.cat([torch.stack([worth, train.reward, episodes.ends.float()], 1), change], 1)
+
+
+def _fit_ensemble(model: WorldModel, train: Beliefs) -> None:
+    ensemble, episodes, target = model.ensemble, train.episodes, _step_targets(model, train)
+    ensemble.centre.copy_(target.nanmean(0).nan_to_num())
+    ensemble.scale.copy_(target.sub_(ensemble.centre).square().nanmean(0).sqrt().nan_to_num())
+    target /= ensemble.scale.clamp(min=1e-6)
+    weight = torch.ones(target.shape[1])
+    weight[WORTH], weight[SLOTS] = 4, 2 / len(weight[SLOTS])
+
+    # A Bayesian bootstrap: each member weighs each group by a draw of its own.
+    distinct, group = episodes.group.unique(return_inverse=True)
+    drawn = torch.empty(ensemble.members, len(distinct), dtype=torch.float64).exponential_()
+    chance = (drawn[:, group[episodes.episode]] * episodes.acted).cumsum(1)
+
+    def loss(_: object) -> Tensor:
+        points = torch.rand(ensemble.members, MEMBER_BATCH, dtype=torch.float64) * chance[:, -1:]
+        rows = torch.searchsorted(chance, points)
+        guess, wanted = (
+            ensemble.standardised(train.state.belief[rows], episodes.action[rows]),
+            target[rows],
+        )
+        return (((guess - wanted.nan_to_num()) * wanted.isfinite()).square() @ weight).mean()
+
+    updates = min(MEMBER_UPDATES, 100 + episodes.n_rows // 20)
+    minimise(
+        loss,
+        track(range(updates), "ensemble", leave=False),
+        ensemble.requires_grad_(True),
+        1e-2,
+        0.02,
+    )
+    ensemble.requires_grad_(False)

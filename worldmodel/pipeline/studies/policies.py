@@ -1,0 +1,95 @@
+"""`study policies`: the true value of the default controller, on logs of several kinds."""
+
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+from matplotlib.figure import Figure
+
+from worldmodel import saved
+from worldmodel.pipeline.config import Config, load_config
+from worldmodel.pipeline.runner import run_stages
+from worldmodel.pipeline.studies.common import QUIET, Options, Record, gather, publish
+from worldmodel.pipeline.truth import baselines, true_value
+
+SEEDS = 5
+UNIFORM = {"process.random": 1.0}
+SETUPS: dict[str, tuple[str, dict[str, Any]]] = {
+    "sepsis-uniform": ("sepsis", UNIFORM),
+    "sepsis": ("sepsis", {}),
+    "sepsis-2000": ("sepsis", {"process.episodes": 2000, "process.random": 0.3}),
+    "sepsis-hidden": (
+        "sepsis",
+        UNIFORM | {"data.observations": ["heart_rate", "blood_pressure", "oxygen"]},
+    ),
+    "icu-sepsis": ("icu-sepsis", {}),
+    "gymic": ("gymic", {}),
+    "sepsis-200": ("sepsis", {"process.episodes": 200}),
+    "icu-sepsis-200": ("icu-sepsis", {"process.episodes": 200}),
+    "gymic-200": ("gymic", {"process.episodes": 200}),
+}
+OURS = "worldmodel"
+
+
+class Job(NamedTuple):
+    setup: str
+    seed: int
+
+
+def config_of(job: Job, gymic: Path | None) -> Config:
+    preset, settings = SETUPS[job.setup]
+    checkout = {"process.path": str(gymic)} if preset == "gymic" else {}
+    return load_config(preset, settings | checkout | QUIET | {"seed": job.seed})
+
+
+def jobs(options: Options) -> list[Job]:
+    """Seed by seed, so that a study that is stopped early is still balanced."""
+    setups = [name for name, (preset, _) in SETUPS.items() if options.gymic or preset != "gymic"]
+    return [Job(setup, seed) for seed in range(options.seeds or SEEDS) for setup in setups]
+
+
+def replicate(job: Job, options: Options) -> list[Record]:
+    config, values = config_of(job, options.gymic), {}
+    assert config.process
+    with tempfile.TemporaryDirectory() as scratch:
+        run_stages(config, folder := Path(scratch), "model")
+        for stage, label in (("controller", "before fine-tuning"), ("finetune", OURS)):
+            run_stages(config, folder, stage)
+            values[label] = true_value(config, saved.load_run(folder).policy)["true_value"]
+    if job.seed == 0:
+        values = baselines(config.process) | values
+    return [job._asdict() | {"policy": name, "value": value} for name, value in values.items()]
+
+
+def run(options: Options) -> str:
+    records = gather(replicate, jobs(options), options)
+    # benchmarks/peers.py leaves the records of other libraries here.
+    peers = [pl.read_json(path) for path in sorted(options.out.glob("peers/*.json"))]
+    records = pl.concat([records, *peers], how="diagonal_relaxed")
+    text = publish(options.out, [tabulate(records)], {"values": figure(records)})
+    return text if options.gymic else f"{text}\n\nGYMIC was left out. Add --gymic CHECKOUT."
+
+
+def _cell(values: list[float]) -> str:
+    spread = f" ± {np.std(values, ddof=1):.3f} ({len(values)})" if len(values) > 1 else ""
+    return f"{np.mean(values):.3f}{spread}"
+
+
+def tabulate(records: pl.DataFrame) -> pl.DataFrame:
+    """The mean, the standard deviation and the number of seeds, for each policy on each logs."""
+    cells = records.group_by("setup", "policy", maintain_order=True).agg("value")
+    text = pl.Series([_cell(values) for values in cells["value"].to_list()])
+    return cells.with_columns(value=text).pivot("policy", index="setup").fill_null("")
+
+
+def figure(records: pl.DataFrame) -> Figure:
+    setups = records.partition_by("setup", as_dict=True)
+    drawn = Figure(figsize=(10, 2.2 * -(-len(setups) // 3)), layout="constrained")
+    for i, ((name,), part) in enumerate(setups.items()):
+        axes = drawn.add_subplot(-(-len(setups) // 3), 3, i + 1, title=str(name))
+        axes.plot(part["value"], part["policy"], "o", alpha=0.6)
+        axes.invert_yaxis()
+    drawn.supxlabel("True value of each seed")
+    return drawn
