@@ -56,7 +56,8 @@ def test_a_whole_run_finds_the_optimum_and_says_so(clinic_run):
     assert results["baselines"]["random"]["value"] == pytest.approx(CLINIC_LOGGED, abs=0.04)
     constant = results["baselines"]["best_constant"]
     assert constant["action"] in ("drug red", "drug blue")
-    assert constant["low"] < 0.2 < constant["high"]
+    # About 45 test episodes follow it, which leaves a standard error near 0.05.
+    assert constant["value"] == pytest.approx(0.2, abs=0.15)
 
 
 @pytest.mark.parametrize("stage", ["model", "controller", "finetune"])
