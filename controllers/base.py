@@ -65,7 +65,7 @@ class BaseController(Stage):
         self.critic.table.requires_grad_(model.cells_are_states(train.state))
         self.target = copy.deepcopy(self.critic).requires_grad_(False)
         # A gain is worth pursuing once it is near the standard error of the logs' own mean.
-        temperature = self.caution * train.scale / 4 / math.sqrt(len(episodes))
+        temperature = self.caution * train.robust_scale / 4 / math.sqrt(len(episodes))
         rare = min(episodes.n_rows**-0.5, 0.25 / n_actions)
         self.rule = Rule(self.actor(), model.schema.action_shape, temperature, rare)
         self.updates_per_epoch = min(200, 30 + episodes.n_rows // 200)

@@ -48,5 +48,6 @@ class DoubleDQN(Controller):
             self.replay.add(self.imagination.step(sample(self.exploring(self.rule(now), now))))
         batch, index, weight = self.replay.sample(self.batch_size)
         errors = self.errors(batch, q := self.critic(batch.now))
-        self.replay.note_errors(index, errors)
-        return (weight * errors.square()).mean(), {"q": pick(q.detach(), batch.action).mean()}
+        loss, counted = self.critic_loss(errors, batch.now, weight)
+        self.replay.note_errors(index, counted)
+        return loss, {"q": pick(q.detach(), batch.action).mean()}

@@ -7,11 +7,13 @@ from controllers.base import BaseController, Transition
 from controllers.imagination import Imagination
 from worldmodel.beliefs import Beliefs
 from worldmodel.dynamics.model import WorldModel
-from worldmodel.networks import Situation
+from worldmodel.networks import Situation, mlp
 from worldmodel.simulator import Simulator
 
 EXPLORATION = 0.4
 """The share of imagined actions that are not the controller's own."""
+NOISE_FLOOR = 0.2
+"""No state counts as surer than this share of the mean variance."""
 
 
 class Controller(BaseController):
@@ -37,6 +39,25 @@ class Controller(BaseController):
         self.imagination = Imagination(
             Simulator(model), train, self.population, self.rollout_length, self.pessimism
         )
+        self.noise = mlp(model.encoder.belief_size, 32, 1)
+
+    def critic_loss(
+        self, errors: Tensor, at: Situation, weight: Tensor | float = 1.0
+    ) -> tuple[Tensor, Tensor]:
+        """The loss of these errors [B] with importance weights, and how much each one counted.
+
+        Where no control variate calms them, a few risky states would drown out the small, sure
+        effects in all the rest. So each is weighted by its state's precision, which is learned
+        alongside. That does not depend on the step's own luck, and so biases nothing.
+        """
+        if self.imagination.discrete:
+            return (weight * errors.square()).mean(), errors
+        log_size = self.noise(at.belief)[:, 0] - 3
+        laplace = log_size + errors.detach().abs() * (-log_size).exp()
+        variance = (2 * log_size.detach()).exp()
+        precision = 1 / (variance + NOISE_FLOOR * variance.mean())
+        errors = errors * (precision / precision.mean()).sqrt()
+        return (weight * (errors.square() + 1e-3 * laplace)).mean(), errors
 
     def exploring(self, policy: Tensor, at: Situation) -> Tensor:
         """[B, A] The policy, mixed with every action that the logs support."""

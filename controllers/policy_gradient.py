@@ -51,7 +51,8 @@ class PolicyGradient(Controller):
         self.track_critic()
         batch, target = self.rollout()
         q = self.critic(batch.now)
-        critic_loss = ((pick(q, batch.action) - target) / self.critic.scale).square().mean()
+        errors = (pick(q, batch.action) - target) / self.critic.scale
+        critic_loss, _ = self.critic_loss(errors, batch.now)
 
         actor_loss = self.actor_loss(q.detach(), batch.now)
         metrics = {"critic_loss": critic_loss.detach(), "actor_loss": actor_loss.detach()}

@@ -29,6 +29,7 @@ from worldmodel.networks import ActionValues, take
 from worldmodel.pipeline.fitting import Fitting
 from worldmodel.policy import Policy
 from worldmodel.rule import Rule
+from worldmodel.training import minimise
 
 PRACTICE = torch.tensor([[0.7, 0.2999, 0.0001]])
 
@@ -209,3 +210,22 @@ def test_shrinkage_follows_the_size_of_local_effects(effect, lowest, highest):
         *[(effects[pair] + torch.randn(len(pair)), pair) for pair in pairs]
     )
     assert lowest <= chosen <= highest
+
+
+def test_noisy_states_count_for_less_and_their_luck_does_not_matter():
+    logs = messy_logs(n=200)
+    model, controller = random_model(logs).requires_grad_(False), DoubleDQN(width=8)
+    beliefs = Beliefs.of(model, logs.episodes, 0.9)
+    controller.prepare(model, beliefs, beliefs)
+    risky = beliefs.state.step == 0
+    size = torch.where(risky, 1.0, 0.02)
+
+    def loss(_):
+        return controller.critic_loss(size * torch.randn_like(size), beliefs.situation)[0]
+
+    minimise(loss, range(300), controller.noise, 3e-2, 0.0)
+    errors = size * torch.randn_like(size)
+    _, counted = controller.critic_loss(errors, beliefs.situation)
+    _, unit = controller.critic_loss(torch.ones_like(size), beliefs.situation)
+    torch.testing.assert_close(counted, errors * unit)
+    assert unit[risky].mean() < 0.3 * unit[~risky].mean()

@@ -46,9 +46,11 @@ def test_a_deployed_policy_earns_its_true_value_in_the_env(clinic_run):
     assert total == pytest.approx(clinic_value(policy), abs=0.06)
 
 
-def test_stable_baselines_learns_in_the_env(clinic_run):
+@pytest.mark.parametrize("n", [1, 64])
+def test_stable_baselines_learns_in_the_env(clinic_run, n):
     """Without memory, resting throughout is worth 0.1, and the best is 0.4."""
-    agent = PPO("MlpPolicy", clinic_run.env(), n_steps=256, learning_rate=3e-3, seed=0).learn(2048)
+    env = clinic_run.env() if n == 1 else clinic_run.sb3_env(n)
+    agent = PPO("MlpPolicy", env, n_steps=256 // n, learning_rate=3e-3, seed=0).learn(2048)
     env = clinic_run.vector_env(2000)
     obs, total = env.reset(seed=0)[0], 0
     for _ in range(3):

@@ -83,6 +83,13 @@ class Beliefs:
         spread = returns[self.episodes.first_rows].std(correction=0)
         return float(max(spread, self.reward.std(correction=0))) or 1.0
 
+    @cached_property
+    def robust_scale(self) -> float:
+        """The same from the mean absolute deviation, if a few extreme returns inflate `scale`."""
+        returns = self.episodes.accumulate(self.reward, self.discount)[self.episodes.first_rows]
+        deviation = 1.25 * float((returns - returns.median()).abs().mean())
+        return min(self.scale, max(deviation, self.scale / 4))
+
     def apply(self, head: Callable[[Situation], Tensor]) -> Tensor:
         """A head's output at every point, in chunks that bound its memory."""
         chunks = zip(*(part.split(CHUNK_ROWS) for part in self.situation), strict=True)

@@ -63,8 +63,7 @@ class SimulatorVectorEnv(VectorEnv):
         step = self.simulator.imagine(self._state, action, generator=generator)
         terminated = running & (torch.rand(self.num_envs, generator=generator) < step.end)
         self._state = step.state
-        if len(fresh := self._finished.nonzero()[:, 0]):
-            self._state = put(step.state, fresh, self.simulator.start(len(fresh), generator))
+        self._restart()
         truncated = ~terminated & (self._state.step >= self.max_steps)
         self._finished = terminated | truncated
         reward = pick(step.rewards, terminated.long()).double() * running
@@ -76,6 +75,17 @@ class SimulatorVectorEnv(VectorEnv):
             truncated.numpy(),
             info | {"taken": action.numpy()},
         )
+
+    @torch.no_grad()
+    def restart_finished(self) -> NDArray:
+        """Start finished episodes again now, not on the next step. Returns the observations."""
+        self._restart()
+        return self._observe()[0]
+
+    def _restart(self) -> None:
+        if len(fresh := self._finished.nonzero()[:, 0]):
+            self._state = put(self._state, fresh, self.simulator.start(len(fresh), self._generator))
+            self._finished = torch.zeros_like(self._finished)
 
     def action_masks(self) -> NDArray:
         """[num_envs, A] True where an action is allowed. Any other is replaced by practice's."""

@@ -6,19 +6,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from worldmodel.dynamics.model import Sizes, WorldModel
-from worldmodel.env import SimulatorEnv, SimulatorVectorEnv
 from worldmodel.errors import InputError
 from worldmodel.logs.schema import Schema
 from worldmodel.networks import ActionValues
 from worldmodel.policy import Policy
 from worldmodel.rule import Rule
+
+if TYPE_CHECKING:
+    from worldmodel.env import SimulatorEnv, SimulatorVectorEnv
+    from worldmodel.sb3 import SimulatorVecEnv
 
 FORMAT = 2
 """The newest that can be read. Only `model.json` has changed since format 1."""
@@ -124,13 +127,23 @@ class Run:
             raise InputError(f"{self.path}: no controller is trained yet. Run fit-controller.")
         return Policy(self.model, self.rule)
 
-    def env(self) -> SimulatorEnv:
+    def env(self) -> "SimulatorEnv":
         """The learned simulator, for any Gymnasium agent."""
+        from worldmodel.env import SimulatorEnv
+
         return SimulatorEnv(self.model)
 
-    def vector_env(self, num_envs: int) -> SimulatorVectorEnv:
+    def vector_env(self, num_envs: int) -> "SimulatorVectorEnv":
         """The same, with many episodes in one batch."""
+        from worldmodel.env import SimulatorVectorEnv
+
         return SimulatorVectorEnv(self.model, num_envs)
+
+    def sb3_env(self, num_envs: int) -> "SimulatorVecEnv":
+        """That batch as a Stable-Baselines3 `VecEnv`."""
+        from worldmodel.sb3 import SimulatorVecEnv
+
+        return SimulatorVecEnv(self.vector_env(num_envs))
 
 
 def load_run(path: Path) -> Run:

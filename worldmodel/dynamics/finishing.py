@@ -82,18 +82,11 @@ def _fit_ensemble(model: WorldModel, train: Beliefs) -> None:
     def loss(_: object) -> Tensor:
         points = torch.rand(ensemble.members, MEMBER_BATCH, dtype=torch.float64) * chance[:, -1:]
         rows = torch.searchsorted(chance, points)
-        guess, wanted = (
-            ensemble.standardised(train.state.belief[rows], episodes.action[rows]),
-            target[rows],
-        )
+        guess = ensemble.standardised(train.state.belief[rows], episodes.action[rows])
+        wanted = target[rows]
         return (((guess - wanted.nan_to_num()) * wanted.isfinite()).square() @ weight).mean()
 
     updates = min(MEMBER_UPDATES, 100 + episodes.n_rows // 20)
-    minimise(
-        loss,
-        track(range(updates), "ensemble", leave=False),
-        ensemble.requires_grad_(True),
-        1e-2,
-        0.02,
-    )
+    batches = track(range(updates), "ensemble", leave=False)
+    minimise(loss, batches, ensemble.requires_grad_(True), learning_rate=1e-2, weight_decay=0.02)
     ensemble.requires_grad_(False)

@@ -76,10 +76,8 @@ class WorldModel(nn.Module):
 
         Otherwise a cell is an arbitrary slice of a smooth space, whose own value is mostly noise.
         """
-        prototypes, some = (
-            self.encoder.prototypes,
-            take(state, torch.randperm(len(state.cell))[:5000]),
-        )
+        prototypes = self.encoder.prototypes
+        some = take(state, torch.randperm(len(state.cell))[:5000])
         rows = prototypes.layout.inputs(prototypes.layout.own(self.encoder.row(some)))
         return bool((rows - prototypes.rows[some.cell]).abs().amax(-1).median() < 0.05)
 

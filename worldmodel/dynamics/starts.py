@@ -10,7 +10,7 @@ from worldmodel.logs.episodes import Episodes
 from worldmodel.logs.schema import CLIP, Schema
 from worldmodel.networks import sample
 
-MOST_CLUSTERS, ROWS_PER_CLUSTER = 1024, 10
+MOST_CLUSTERS, ROWS_PER_CLUSTER, MOST_EPISODES = 1024, 10, 50_000
 
 
 class Starts(nn.Module):
@@ -42,6 +42,8 @@ class Starts(nn.Module):
     @torch.no_grad()
     def adapt(self, train: Episodes) -> None:
         layout = self.layout
+        if len(train) > MOST_EPISODES:
+            train = train.select(torch.randperm(len(train))[:MOST_EPISODES])
         row = layout.expand(train.obs[train.first_rows])
         points, present = layout.inputs(row), row.measured[:, layout.column]
         owner = nearest(points, find_prototypes(points, len(self.share)))

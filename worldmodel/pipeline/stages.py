@@ -65,7 +65,9 @@ class Stages:
             )
         train = self.beliefs(model, "train")
         controller.prepare(model, train, self.beliefs(model, "validation"))
-        saved.read_weights(self.folder / "controller" / "planner.safetensors", controller)
+        # A planner of format 1 has no noise head, and starts a fresh one.
+        fresh = controller.noise.state_dict(prefix="noise.")
+        saved.read_weights(self.folder / "controller" / "planner.safetensors", controller, fresh)
         fitting.module.prepare(model, controller, train)
         fitting.fit()
         _save_controller(scratch / "finetune", controller)

@@ -81,9 +81,8 @@ class ProcessConfig(BaseModel, extra="forbid"):
         """For each batch of these episodes: its first's number, its environment and its seed."""
         size = SIDE_BY_SIDE.get(self.name, episodes)
         firsts = range(0, episodes, size)
-        for i, first in enumerate(
-            track(firsts, "episodes", leave=False) if episodes > size else firsts
-        ):
+        shown = track(firsts, "episodes", leave=False) if episodes > size else firsts
+        for i, first in enumerate(shown):
             env = self.make(min(size, episodes - first))
             yield first, env, seed + i * 2**32
             env.close()
