@@ -1,5 +1,6 @@
 """95% intervals by bootstrap over groups."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -23,6 +24,15 @@ class Interval(NamedTuple):
         if self.low is None or self.high is None or other.low is None or other.high is None:
             return Interval(self.value)
         return Interval(self.value, min(self.low, other.low), max(self.high, other.high))
+
+    def blurred(self, other: "Interval") -> "Interval":
+        """With an independent error added, whose 95% margin is that of the other interval."""
+        value, low, high = self
+        if value is None or low is None or high is None or other.low is None or other.high is None:
+            return Interval(value)
+        margin = (other.high - other.low) / 2
+        below, above = (math.hypot(end - value, margin) for end in (low, high))
+        return Interval(value, value - below, value + above)
 
     @property
     def sign(self) -> int:

@@ -105,6 +105,11 @@ def _assess(
 
     gains = {f"{name} gain": gain(statistic) for name, statistic in compared.items()}
     found = bootstrap(others | forms | gains | {"logged": logged}, episodes.group, resamples, seed)
+    if episodes.propensity is None:
+        # Estimated propensities leave a bias, their error times the values' error. No resample
+        # shows it, but it is of the order of the noise that those errors put into the gain.
+        gain_noise = found["estimate gain"]
+        found |= {name: found[name].blurred(gain_noise) for name in ("estimate", "estimate gain")}
 
     def widest(suffix: str) -> Interval:
         estimate, cautious, handed_back = (found[form + suffix] for form in forms)

@@ -55,6 +55,17 @@ def test_a_real_gain_is_found_even_with_a_wrong_q():
         assert results[figure]["low"] < truth < results[figure]["high"] < truth + 0.15
 
 
+def test_estimated_propensities_double_the_variance_of_the_difference():
+    logs = coin_logs()
+    evidence = evidence_of(logs)
+    unlogged = replace(logs, episodes=replace(logs.episodes, propensity=None))
+    known, estimated = (
+        judge(e)["difference"] for e in (evidence, replace(evidence, logs=unlogged))
+    )
+    ratio = (estimated["high"] - estimated["low"]) / (known["high"] - known["low"])
+    assert ratio == pytest.approx(2**0.5, abs=0.01)
+
+
 def test_a_loss_is_called_worse():
     logs = coin_logs()
     lazy = evidence_of(logs, policy=TARGET.flip(0).expand_as(logs.practice), q=exact_q(logs, 0.2))

@@ -32,7 +32,7 @@ LOGGED_RANDOM = {"sepsis": 0.3, "icu-sepsis": 0.0}
 ANNOTATED_SHARE = 0.1
 RESAMPLES = 1000
 SIZES = [3000, 1000]
-SEEDS, LEARNED_EVERY = 10, 3
+SEEDS, LEARNED_EVERY = 10, 4
 """A learned target costs as much as all the given ones together, so it gets fewer seeds."""
 
 
