@@ -157,7 +157,7 @@ def test_the_decision_gradient_is_that_of_a_full_backup_on_average():
         logged = beliefs.episodes.action[rows], beliefs.propensity[rows].clamp(min=0.02)
         return (one_step_dr(tilted, q[rows], *logged, realised) - (tilted * q[rows]).sum(-1)).mean()
 
-    stage.objectives(rows.repeat(4000))[0].backward()
+    stage.objectives(rows.repeat(30_000))[0].backward()
     for weight in (dynamics.tilt, dynamics.action.weight, dynamics.reward.terms.weight):
         direction, ends = weight.grad / weight.grad.norm(), []
         with torch.no_grad():
@@ -174,6 +174,7 @@ def test_the_value_gradient_alone_repairs_a_model_that_is_blind_to_actions(clini
     logs = read_logs(DataConfig(**CLINIC), frame=clinic_table())
     model = saved.load_model(clinic_run.path / "model")
     model.dynamics.action.weight.zero_()
+    model.encoder.action.weight.zero_()
     train, validation = (Beliefs.of(model, logs.split(n), 1.0) for n in ("train", "validation"))
     planner = Fitting("controller", {"trainer": {"max_epochs": 3}}, "", tmp_path)
     planner.module.prepare(model, train, validation)
