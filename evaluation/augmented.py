@@ -36,14 +36,18 @@ class Augmented:
         return imputed(values, evidence.logs) if self.notes.impute else values
 
     @cached_property
+    def _own(self) -> Tensor:
+        return self._values(handed_back=False)
+
+    @cached_property
     def _shares(self) -> Tensor:
         action = self.evidence.episodes.action.clamp(min=0)
-        return counterfactual.equal_shares(action, self._values(False))
+        return counterfactual.equal_shares(action, self._own)
 
     @cached_property
     def behaviour(self) -> Tensor:
         """[N, A] The augmented behaviour policy."""
-        evidence, annotated = self.evidence, self._values(False).isfinite()
+        evidence, annotated = self.evidence, self._own.isfinite()
         action = evidence.episodes.action.clamp(min=0)
         need = log_need(evidence.logs, evidence.policy, evidence.behaviour)
         asked = need >= need.masked_fill(~annotated, torch.inf).min()
@@ -67,13 +71,13 @@ class Augmented:
     def returns(self, handed_back: bool = False) -> Tensor:
         """[E] Their mean is C-PDIS. With `handed_back`, logged practice follows a cut log."""
         x = self.evidence.trajectories(handed_back, limited=False)
-        ratio, annotated = self._terms(self._values(handed_back))
+        ratio, annotated = self._terms(self._values(True) if handed_back else self._own)
         return counterfactual.c_pdis_returns(ratio, x.reward, annotated, x.discount)
 
     @cached_property
     def weights(self) -> Tensor:
         """[E] They average 1 unless the chance of each annotation was misjudged."""
-        return counterfactual.c_pdis_weights(*self._terms(self._values(False).isfinite().double()))
+        return counterfactual.c_pdis_weights(*self._terms(self._own.isfinite().double()))
 
     def reweighted(self, x: Trajectories) -> Trajectories:
         """The same episodes, with the logged actions' augmented ratios."""

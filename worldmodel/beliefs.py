@@ -77,17 +77,20 @@ class Beliefs:
         return float(self.reward.mean() / stopping)
 
     @cached_property
+    def _returns(self) -> Tensor:
+        """[E] Of the logged steps."""
+        return self.episodes.accumulate(self.reward, self.discount)[self.episodes.first_rows]
+
+    @cached_property
     def scale(self) -> float:
         """The standard deviation of the return: the natural unit of value."""
-        returns = self.episodes.accumulate(self.reward, self.discount)
-        spread = returns[self.episodes.first_rows].std(correction=0)
+        spread = self._returns.std(correction=0)
         return float(max(spread, self.reward.std(correction=0))) or 1.0
 
     @cached_property
     def robust_scale(self) -> float:
         """The same from the mean absolute deviation, if a few extreme returns inflate `scale`."""
-        returns = self.episodes.accumulate(self.reward, self.discount)[self.episodes.first_rows]
-        deviation = 1.25 * float((returns - returns.median()).abs().mean())
+        deviation = 1.25 * float((self._returns - self._returns.median()).abs().mean())
         return min(self.scale, max(deviation, self.scale / 4))
 
     def apply(self, head: Callable[[Situation], Tensor]) -> Tensor:
