@@ -14,12 +14,12 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import polars as pl
 import torch
 
 from worldmodel.dynamics.layout import Layout
 from worldmodel.pipeline import sources
 from worldmodel.pipeline.studies.common import Options
+from worldmodel.pipeline.studies.online import inputs_of
 from worldmodel.pipeline.studies.policies import config_of, jobs
 from worldmodel.pipeline.truth import memoryless_value
 
@@ -47,9 +47,7 @@ def replicate(job, options, python, updates):
             network = torch.jit.load(Path(scratch) / f"{name}.pt")
 
             def choose(seen, network=network):
-                columns = {n: pl.Series(n, v, dtype=pl.Float64) for n, v in seen.items()}
-                chosen = network(layout.expand(schema.encode(columns)).values)
-                return np.eye(schema.n_actions)[chosen.numpy()]
+                return np.eye(schema.n_actions)[network(inputs_of(schema, seen)).numpy()]
 
             with torch.no_grad():
                 values[label] = memoryless_value(config.process, choose)

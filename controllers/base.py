@@ -38,7 +38,7 @@ class BaseController(Stage):
     Validation logs then choose the checkpoint, and how far the rule may depart from practice.
     """
 
-    EPOCHS = 8
+    EPOCHS = 12
     rule: Rule
     critic: ActionValues
 
@@ -64,8 +64,10 @@ class BaseController(Stage):
         )
         self.critic.table.requires_grad_(model.cells_are_states(train.state))
         self.target = copy.deepcopy(self.critic).requires_grad_(False)
-        # A gain is worth pursuing once it is near the standard error of the logs' own mean.
-        temperature = self.caution * train.robust_scale / 4 / math.sqrt(len(episodes))
+        # A gain is worth pursuing once it is near the standard error of the logs' own mean. Large
+        # logs also leave the model less to exploit, so their temperature falls faster.
+        evidence = max(4 * math.sqrt(len(episodes)), len(episodes) / 10)
+        temperature = self.caution * train.robust_scale / evidence
         rare = min(episodes.n_rows**-0.5, 0.25 / n_actions)
         self.rule = Rule(self.actor(), model.schema.action_shape, temperature, rare)
         self.updates_per_epoch = min(200, 30 + episodes.n_rows // 200)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from controllers.planning import Controller
 from controllers.replay import Replay
-from worldmodel.networks import pick, sample
+from worldmodel.networks import pick
 from worldmodel.training import Metrics
 
 
@@ -33,8 +33,8 @@ class DoubleDQN(Controller):
         batch_size: PositiveInt = 1024,
         rollout_length: PositiveFloat = 10.0,
         caution: PositiveFloat = 1.0,
-        learning_rate: PositiveFloat = 3e-3,
-        pessimism: NonNegativeFloat = 0.25,
+        learning_rate: PositiveFloat = 5e-3,
+        pessimism: NonNegativeFloat = 0.1,
         priority: NonNegativeFloat = 0.6,
     ) -> None:
         super().__init__(width, population, rollout_length, caution, learning_rate, pessimism)
@@ -45,8 +45,9 @@ class DoubleDQN(Controller):
         with torch.no_grad():
             self.track_critic()
             now = self.imagination.situation
-            self.replay.add(self.imagination.step(sample(self.exploring(self.rule(now), now))))
-        batch, index, weight = self.replay.sample(self.batch_size)
+            action = self.imagination.choose(self.exploring(self.rule(now), now))
+            self.replay.add(self.imagination.step(action))
+        batch, index, weight = self.replay.sample((self.batch_size + 1) // 2)
         errors = self.errors(batch, q := self.critic(batch.now))
         loss, counted = self.critic_loss(errors, batch.now, weight)
         self.replay.note_errors(index, counted)

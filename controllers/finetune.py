@@ -1,44 +1,57 @@
 """The `finetune` stage: change the world model so that the policy planned in it does better."""
 
-import copy
+from dataclasses import replace
+from typing import Any, Literal
 
 import torch
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
+from torch.func import functional_call
 
 from controllers.planning import Controller
-from controllers.validation import gain_by_step, mean_and_error
-from evaluation.estimators import LARGEST_RATIO, one_step_dr
-from worldmodel.beliefs import Beliefs
-from worldmodel.dynamics.model import WorldModel
-from worldmodel.dynamics.transition import Followed, Prediction
-from worldmodel.networks import pick, sample, take
+from controllers.tuning import conditions, gradients
+from controllers.tuning.backup import backed_up
+from controllers.tuning.objectives import Batch, Objective, ObjectiveName, objectives_for
+from controllers.tuning.shrinkage import choose_pseudo_count, errors_by_pair
+from controllers.validation import Earlier
+from evaluation.annotations import Notes
+from worldmodel.dynamics.transition import Followed
+from worldmodel.logs.batches import shuffled
+from worldmodel.logs.episodes import Episodes
+from worldmodel.networks import take
 from worldmodel.training import Metrics, Stage, warm_then_cool
 
 ONE_SIDED_5_PERCENT = 1.645
-SOFTEN = 10.0
+SOFTEN = 20.0
 """The objective's policy is this much softer than the deployed one, whose gradient vanishes."""
-PSEUDO_COUNTS = [1e4, 1600, 400, 200, 100, 50, 25]
 TILT_RATE = 0.006
 """The tilt's learning rate, as a change in value over the one-step error's deviation."""
 MODEL_SHARE = 0.7
 """The model stops changing this far through the stage, so that the planner can catch up."""
+SAMPLES, ROLLOUT, MONITORED_ROWS = 128, 3, 8192
 
 
 class FineTune(Stage):
     """Decision-focused learning (Wang et al., 2021), alternating with the planner.
 
-    The planner's values solve Q = T(model) Q. Each update differentiates one backup T, the first
-    term of that fixed point's implicit gradient. The gradient of the policy's doubly robust value
-    on logged steps flows through the rule and that backup into the prediction heads. The
-    controller keeps training in the changing model, so the final one is planned in it.
+    The gradient of the policy's value on logged episodes flows through the planner into the
+    prediction heads. The controller keeps training in the changing model, so the final one is
+    planned in it.
 
     Args:
         decision_weight: Weight of the policy's estimated value.
         likelihood_weight: Weight of the likelihood, which keeps the model a simulator.
         learning_rate: Peak learning rate of the heads' shared weights.
         batch_rows: Logged steps in an update.
+        objective: The estimate of the policy's value: `dr`, `wis` or `c_pdis`.
+        ess_penalty: For `wis` and `c_pdis`, the weight of the penalty on a small ESS.
+        gradient: Through one Bellman `backup`, through `unrolled` steps of the planner, or
+            implicit with an `identity` or a `woodbury` Hessian.
+        condition: What the last three hold the planner to. By default, what it was trained on.
+        steps: Planner steps that are unrolled.
+        damping: The multiple of the identity in the Hessian.
+        refit: Whether to start from a new model, if this one was spent on irrelevant columns.
     """
 
     EPOCHS = 4
@@ -49,121 +62,135 @@ class FineTune(Stage):
         likelihood_weight: NonNegativeFloat = 1.0,
         learning_rate: PositiveFloat = 5e-5,
         batch_rows: PositiveInt = 1024,
+        objective: ObjectiveName = "dr",
+        ess_penalty: NonNegativeFloat = 1.0,
+        gradient: Literal["backup", "unrolled", "identity", "woodbury"] = "backup",
+        condition: Literal["bellman", "policy_gradient"] | None = None,
+        steps: PositiveInt = 3,
+        damping: PositiveFloat = 1.0,
+        refit: bool = True,
     ) -> None:
         super().__init__(learning_rate, weight_decay=0.0)
         self.decision_weight, self.likelihood_weight = decision_weight, likelihood_weight
-        self.batch_rows = batch_rows
+        self.batch_rows, self.objective, self.ess_penalty = batch_rows, objective, ess_penalty
+        self.gradient, self.condition, self.steps, self.damping = (
+            gradient,
+            condition,
+            steps,
+            damping,
+        )
+        self.refit = refit
 
     @torch.no_grad()
-    def prepare(self, model: WorldModel, controller: Controller, train: Beliefs) -> None:
-        """`controller` is trained, and plans in `model`. Both are changed in place."""
-        self.dynamics, self.controller, self.logs = model.dynamics, controller, train
-        self.followed, self.horizon = Followed.of(train.episodes), model.schema.horizon
-        self.earlier = controller.read(controller.validation)
-        self.earlier_weights = copy.deepcopy(self.state_dict())
+    def prepare(self, controller: Controller, earlier: Earlier, notes: Notes | None = None) -> None:
+        """The trained controller and its model are changed in place."""
+        imagination, self.controller, self.earlier = controller.imagination, controller, earlier
+        self.simulator, train = imagination.simulator, imagination.logs
+        self.dynamics = self.simulator.model.dynamics
         self.updates_per_epoch = controller.updates_per_epoch
-        self.waiting = torch.empty(0, dtype=torch.long)
+        self.batches = shuffled(_numbered(train.episodes), self.batch_rows)
 
+        self.doubted = controller.rule.left | (controller.rule.trust < 1)
         controller.unsettle()
+        self.objectives = objectives_for(self.objective, self.ess_penalty, controller, notes)
+        self.monitored = [
+            next(shuffled(_numbered(objective.logs.episodes), MONITORED_ROWS))
+            for objective in self.objectives
+        ]
         q, policy = controller.read(train)
         value, cell = (policy * q).sum(-1), train.situation.cell
         cell_value = torch.full_like(self.dynamics.worth, value.mean().item())
         cell_value.scatter_reduce_(0, cell, value, "mean", include_self=False)
-        controller.imagination.cell_value = cell_value
+        imagination.cell_value = cell_value
         self.dynamics.worth.copy_(train.discount * cell_value)
         self.dynamics.requires_grad_(True)
+        self.dynamics.tilt.requires_grad_(imagination.discrete)
 
-        errors = _errors(controller, train)
-        self.noise = max(float(errors[0].square().mean()), (0.01 * train.scale) ** 2)
-        self.pseudo_count = choose_pseudo_count(errors, _errors(controller, controller.validation))
+        errors = [errors_by_pair(controller, logs) for logs in (train, controller.validation)]
+        self.noise = max(float(errors[0][0].square().mean()), (0.01 * train.scale) ** 2)
+        self.pseudo_count = choose_pseudo_count(*errors)
 
     def loss(self) -> tuple[Tensor, Metrics]:
         planning, _ = self.controller.loss()
         if self.progress >= MODEL_SHARE:
             return planning, {"planning": planning.detach()}
-        value, likelihood = self.objectives(self._next_rows())
+        objective, episodes = self.objectives[0], next(self.batches)
+        value, likelihood = self.measure(objective, episodes)
         # In these units the value's gradient is as large as the likelihood's along the tilt.
-        unit = SOFTEN * self.controller.rule.temperature / self.noise
+        per_row = len(episodes) / episodes.n_rows
+        unit = per_row * SOFTEN * self.controller.rule.temperature / self.noise
         # As if each cell and action had `pseudo_count` more steps that agreed with the old model.
         prior = self.pseudo_count * self.noise * self.dynamics.tilt.square().sum() / 2
-        loss = (
-            self.likelihood_weight * likelihood
-            - self.decision_weight * unit * value
-            + (self.likelihood_weight + self.decision_weight) * prior / self.logs.episodes.n_rows
-        )
+        prior = prior / objective.logs.episodes.n_rows
+        loss = self.likelihood_weight * (likelihood + prior)
+        loss = loss - self.decision_weight * (unit * value - prior)
         metrics = {"planning": planning, "value": value, "likelihood": likelihood}
         return planning + loss, {name: metric.detach() for name, metric in metrics.items()}
 
-    def objectives(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """On these logged rows: the policy's value beyond the critic's, and the likelihood loss."""
-        logs, rule, critic = self.logs, self.controller.rule, self.controller.critic
-        state, now = take(logs.state, rows), take(logs.situation, rows)
-        real = take(self.followed, rows)
-        with torch.no_grad():
-            q, after = critic(now), take(logs.situation, logs.following[rows])
-            next_value = (rule(after) * critic(after)).sum(-1)
-            realised = logs.reward[rows] + logs.discount * logs.goes_on[rows] * next_value
-            # Backing up every action costs too much. The logged one and one other, weighted by
-            # its chance of being drawn, give the same gradient on average.
-            logged = real.action.clamp(min=0)[:, None]
-            others = rule.tilt(q, now.practice, SOFTEN).exp().add(1e-6).scatter(1, logged, 1e-12)
-            other = sample(others)
+    def measure(self, objective: Objective, episodes: Episodes) -> tuple[Tensor, Tensor]:
+        """The objective and the likelihood loss, each with its gradient in the model."""
+        rule, batch = self.controller.rule, Batch.of(self.controller, objective.logs, episodes)
+        state = take(objective.logs.state, batch.rows)
+        predicted = self.dynamics(state, episodes.action)
+        losses = self.dynamics.losses(state, predicted, Followed.of(episodes))
+        likelihood = torch.stack(list(losses.values())).sum(0).mean()
 
-        predicted = self.dynamics(state, real.action)
-        backup = self.backup(predicted, state.step)
-        other_backup = self.backup(self.dynamics(state, other), state.step)
-        weight = others.sum(-1) / pick(others, other)
-        planned = q.scatter_add(1, logged, (backup - backup.detach())[:, None]).scatter_add(
-            1, other[:, None], (weight * (other_backup - other_backup.detach()))[:, None]
-        )
-        policy = rule.tilt(planned, now.practice, SOFTEN).exp()
-        propensity = logs.propensity[rows].clamp(min=1 / LARGEST_RATIO)
-        value = one_step_dr(policy, q, real.action, propensity, realised)
-        # The rule already weighs the critic's opinion against the cost of departing from
-        # practice. Only what the logs add to that opinion should move the model.
-        added = (value - (policy * q).sum(-1)) * (real.action >= 0)
-        losses = self.dynamics.losses(state, predicted, real)
-        return added.mean(), torch.stack(list(losses.values())).sum(0).mean()
+        def softened(q: Tensor) -> Tensor:
+            return rule.tilt(q, batch.now.practice, SOFTEN).exp()
 
-    def backup(self, predicted: Prediction, step: Tensor) -> Tensor:
-        """[B] The expected reward plus the expected worth of the next cell."""
-        end, reward = self.dynamics.reward.expected(predicted.reward)
-        goes_on = (1 - end) * (step + 1 < (self.horizon or torch.inf))
-        return reward + goes_on * (predicted.prototypes.softmax(-1) @ self.dynamics.worth)
+        if self.gradient == "backup" or not torch.is_grad_enabled():
+            model = self.simulator.model
+            q = backed_up(model, state, batch.q, softened(batch.q), episodes.action, predicted)
+            return objective(softened(q), batch), likelihood
 
-    def _next_rows(self) -> Tensor:
-        if not len(self.waiting):
-            self.waiting = torch.randperm(self.logs.episodes.n_rows)
-        rows, self.waiting = self.waiting[: self.batch_rows], self.waiting[self.batch_rows :]
-        return rows
+        controller, some = self.controller, torch.randint(episodes.n_rows, (SAMPLES,))
+        start = take(state, some), episodes.obs[some]
+        own = "bellman" if rule.values is controller.critic else "policy_gradient"
+        if (self.condition or own) == "bellman":
+            values, (steps,) = controller.critic, conditions.branch(controller, *start, length=1)
+            condition = conditions.bellman(values, rule, steps)
+        else:
+            values, rollouts = rule.values, conditions.branch(controller, *start, length=ROLLOUT)
+            choices = conditions.first_choice(controller, rollouts)
+            condition = conditions.policy_gradient(values, choices)
+
+        def evaluate(weights: gradients.Weights) -> Tensor:
+            return objective(softened(functional_call(values, weights, (batch.now,))), batch)
+
+        return self._through(condition, evaluate), likelihood
+
+    def _through(self, condition: gradients.Condition, evaluate: gradients.Evaluate) -> Tensor:
+        if self.gradient != "unrolled":
+            return gradients.implicit(
+                condition, evaluate, self.damping, self.gradient == "woodbury"
+            )
+        rate = 1 / (gradients.curvature(condition) + self.damping)
+        value = gradients.unrolled(condition, evaluate, self.steps, rate)
+        # A few short steps move the planner little, so the gradient is scaled to the implicit one.
+        return value.detach() + (value - value.detach()) / (self.steps * rate * self.damping)
 
     def validate(self) -> Metrics:
-        change, error = self.change()
+        for i, split in enumerate(("train", "validation")):
+            value, likelihood = self.measure(self.objectives[i], self.monitored[i])
+            both = {f"objective/{split}": value.float(), f"likelihood/{split}": likelihood}
+            self.log_dict(both, batch_size=1)
+        change, error = self.earlier.gain_of(self.controller.validation, self.controller.rule)
         return self.controller.validate() | {"change": change, "change_error": error}
-
-    @torch.no_grad()
-    def change(self) -> tuple[Tensor, Tensor]:
-        """The gain over the earlier controller on validation logs, and its standard error.
-
-        The earlier critic is the judge, since one that had been led astray would approve.
-        """
-        logs = self.controller.validation
-        policy = logs.apply(self.controller.rule)
-        return mean_and_error(gain_by_step(logs, *self.earlier, policy), logs)
 
     def on_train_end(self) -> None:
         super().on_train_end()
-        self.controller.settle()
-        change, error = map(float, self.change())
+        self.dynamics.requires_grad_(False)
+        controller = self.controller
+        controller.settle()
+        # A column that has passed its check does not sit it again, to fail it by chance.
+        controller.rule.left &= self.doubted
+        change, error = map(float, self.earlier.gain_of(controller.validation, controller.rule))
         # Validation is too noisy to confirm a small gain, so only a sign of harm undoes the work.
-        self.outcome = {
+        self.outcome: dict[str, Any] = {
             "kept": change >= -ONE_SIDED_5_PERCENT * error,
             "change": change,
             "standard_error": error,
         }
-        if not self.outcome["kept"]:
-            self.load_state_dict(self.earlier_weights)
-        self.dynamics.requires_grad_(False)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         tilt, planner = self.dynamics.tilt, self.controller
@@ -183,22 +210,6 @@ class FineTune(Stage):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
 
-def choose_pseudo_count(train: tuple[Tensor, Tensor], validation: tuple[Tensor, Tensor]) -> float:
-    """The shrinkage at which each pair's mean training error best predicts validation errors.
-
-    Each argument holds the errors [N] and the index of their cell and action [N].
-    """
-    (error, pair), (held_out, held_out_pair) = train, validation
-    size = int(torch.cat([pair, held_out_pair]).max()) + 1
-    total, count = pair.bincount(error, size), pair.bincount(minlength=size)
-    candidates = torch.tensor(PSEUDO_COUNTS)[:, None]
-    guess = total[held_out_pair] / (count[held_out_pair] + candidates)
-    return PSEUDO_COUNTS[(held_out - guess).square().sum(-1).argmin()]
-
-
-def _errors(controller: Controller, logs: Beliefs) -> tuple[Tensor, Tensor]:
-    """The critic's one-step error at each recorded action, and its cell and action as one index."""
-    episodes, (q, policy) = logs.episodes, controller.read(logs)
-    error = logs.targets(q, policy, trace=0.0) - logs.logged(q)
-    pair = logs.situation.cell[: episodes.n_rows] * q.shape[1] + episodes.action
-    return error[episodes.acted], pair[episodes.acted]
+def _numbered(episodes: Episodes) -> Episodes:
+    """The episodes, with each row's own index as its source."""
+    return replace(episodes, source=torch.arange(episodes.n_rows))

@@ -1,12 +1,22 @@
 """A population of imagined episodes that never runs out."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from controllers.base import Transition
 from worldmodel.beliefs import Beliefs
-from worldmodel.networks import put, sample, take
+from worldmodel.networks import combine, put, quantile, take
 from worldmodel.simulator import Simulator
+
+IN_STEP = 0.85
+"""How often twins that have already parted draw their actions with the same luck."""
+
+
+def twice(values: Tensor) -> Tensor:
+    """One value for each pair of twins, as one for each twin."""
+    return values.repeat_interleave(2, dim=0)
 
 
 class Imagination:
@@ -14,6 +24,9 @@ class Imagination:
 
     Episodes are also replaced at random, which keeps them near the logs: errors compound
     along a rollout, and values bootstrap across the join.
+
+    Episodes 2i and 2i + 1 are twins. They branch from one history with different actions, and
+    then have the same luck, so that what the actions did shows with little noise.
     """
 
     def __init__(
@@ -21,7 +34,8 @@ class Imagination:
     ) -> None:
         self.simulator, self.logs, self.mean_length = simulator, logs, mean_length
         self.pessimism, self.discrete = pessimism, simulator.model.cells_are_states(logs.state)
-        self.row = torch.randint(logs.episodes.n_rows, (size,))
+        self.row = twice(torch.randint(logs.episodes.n_rows, (math.ceil(size / 2),)))
+        self.parted = torch.zeros(len(self.row) // 2, dtype=torch.bool)
         self.state, self.situation = take(logs.state, self.row), take(logs.situation, self.row)
         self.cell_value = torch.full((simulator.model.sizes.prototypes,), logs.typical_value)
 
@@ -30,12 +44,18 @@ class Imagination:
         seen = self.cell_value.scatter_reduce(0, cell, value, "mean", include_self=False)
         self.cell_value = self.cell_value.lerp(seen, 0.2)
 
+    def choose(self, probabilities: Tensor) -> Tensor:
+        """[B] An action for each episode."""
+        first, second, coin = torch.rand(3, len(self.parted))
+        second = torch.where(self.parted & (coin < IN_STEP), first, second)
+        return quantile(probabilities, torch.stack([first, second], dim=1).flatten())
+
     def doubt(self, action: Tensor) -> Tensor:
         """[B] How much more the ensemble disagrees about an action than about practice's.
 
         Charging the disagreement itself would reward ending an episode early, however badly.
         """
-        both = torch.cat([action, sample(self.situation.practice)])
+        both = torch.cat([action, self.choose(self.situation.practice)])
         ensemble = self.simulator.model.ensemble
         own, usual = ensemble.disagreement(self.state.belief.repeat(2, 1), both).chunk(2)
         return own - usual
@@ -45,10 +65,13 @@ class Imagination:
         logs, episodes, model = self.logs, self.logs.episodes, self.simulator.model
         # Exogenous columns follow the logged episode, and hold still once it runs out.
         row = self.row + ~episodes.is_last[self.row]
-        step = self.simulator.imagine(self.state, action, episodes.obs[row])
+        luck = combine(twice, model.dynamics.observation.luck(len(self.parted)))
+        step = self.simulator.imagine(self.state, action, episodes.obs[row], luck=luck)
         goes_on = (1 - step.end) * (step.state.step < (model.schema.horizon or torch.inf))
         carry = logs.discount * goes_on
-        restart = torch.rand(len(row)) >= goes_on * (1 - 1 / self.mean_length)
+        lasts = goes_on.view(-1, 2).amin(1) * (1 - 1 / self.mean_length)
+        self.parted = torch.rand(len(lasts)) < lasts
+        restart = twice(~self.parted)
         after = model.situation(step.state)
         reward = step.reward
         if self.discrete:
@@ -59,7 +82,7 @@ class Imagination:
         made = Transition(self.situation, action, reward, carry, after, restart)
 
         replaced = restart.nonzero()[:, 0]
-        fresh = torch.randint(episodes.n_rows, replaced.shape)
+        fresh = twice(torch.randint(episodes.n_rows, (len(replaced) // 2,)))
         self.row = row.index_copy(0, replaced, fresh)
         self.state = put(step.state, replaced, take(logs.state, fresh))
         self.situation = put(after, replaced, take(logs.situation, fresh))

@@ -12,7 +12,8 @@ from worldmodel.simulator import Simulator
 
 EXPLORATION = 0.4
 """The share of imagined actions that are not the controller's own."""
-NOISE_FLOOR = 0.2
+MOST_CONTRAST = 100.0
+NOISE_FLOOR = 0.03
 """No state counts as surer than this share of the mean variance."""
 
 
@@ -40,24 +41,34 @@ class Controller(BaseController):
             Simulator(model), train, self.population, self.rollout_length, self.pessimism
         )
         self.noise = mlp(model.encoder.belief_size, 32, 1)
+        self.variances = torch.ones(2)
 
     def critic_loss(
         self, errors: Tensor, at: Situation, weight: Tensor | float = 1.0
     ) -> tuple[Tensor, Tensor]:
-        """The loss of these errors [B] with importance weights, and how much each one counted.
+        """The loss of twins' errors [2P], and the size [P] at which each pair counted.
+
+        This is generalised least squares: where twins share most of their error, the part that
+        differs between them counts for more. `weight` [P] holds importance weights.
 
         Where no control variate calms them, a few risky states would drown out the small, sure
         effects in all the rest. So each is weighted by its state's precision, which is learned
         alongside. That does not depend on the step's own luck, and so biases nothing.
         """
-        if self.imagination.discrete:
-            return (weight * errors.square()).mean(), errors
-        log_size = self.noise(at.belief)[:, 0] - 3
-        laplace = log_size + errors.detach().abs() * (-log_size).exp()
-        variance = (2 * log_size.detach()).exp()
-        precision = 1 / (variance + NOISE_FLOOR * variance.mean())
-        errors = errors * (precision / precision.mean()).sqrt()
-        return (weight * (errors.square() + 1e-3 * laplace)).mean(), errors
+        first, second = errors.view(-1, 2).T
+        parts = torch.stack([first + second, first - second]).square() / 4
+        shared, own = self.variances + 1e-12
+        squares = parts[0] + (shared / own).clamp(1, MOST_CONTRAST) * parts[1]
+        fit: Tensor | float = 0.0
+        if not self.imagination.discrete:
+            log_size = self.noise(at.belief).view(-1, 2).mean(1) - 3
+            fit = 1e-3 * (log_size + squares.detach().sqrt() * (-log_size).exp())
+            variance = (2 * log_size.detach()).exp()
+            precision = 1 / (variance + NOISE_FLOOR * variance.mean())
+            precision = precision / precision.mean()
+            squares, parts = precision * squares, precision * parts
+        self.variances = self.variances.lerp((weight * parts.detach()).mean(1), 0.05)
+        return (weight * (squares + fit)).mean(), squares.detach().sqrt()
 
     def exploring(self, policy: Tensor, at: Situation) -> Tensor:
         """[B, A] The policy, mixed with every action that the logs support."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from controllers.base import Transition
 from controllers.planning import Controller
-from worldmodel.networks import ActionValues, Situation, join, pick, sample
+from worldmodel.networks import ActionValues, Situation, join, pick
 from worldmodel.training import Metrics
 
 TRACE = 0.7
@@ -39,7 +39,7 @@ class PolicyGradient(Controller):
         rollout_length: PositiveFloat = 10.0,
         caution: PositiveFloat = 1.0,
         learning_rate: PositiveFloat = 3e-3,
-        pessimism: NonNegativeFloat = 0.25,
+        pessimism: NonNegativeFloat = 0.1,
     ) -> None:
         super().__init__(width, population, rollout_length, caution, learning_rate, pessimism)
         self.unroll = unroll
@@ -78,7 +78,7 @@ class PolicyGradient(Controller):
             now = self.imagination.situation
             policy = self.rule(now)
             exploring = self.exploring(policy, now)
-            action = sample(exploring)
+            action = self.imagination.choose(exploring)
             steps.append(self.imagination.step(action))
             follows.append(TRACE * (pick(policy, action) / pick(exploring, action)).clamp(max=1))
 

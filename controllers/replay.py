@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from controllers.base import Transition
-from worldmodel.networks import combine, take
+from worldmodel.networks import combine
 
 
 class Replay:
-    """The latest `capacity` batches, each step drawn in proportion to its error ** `exponent`.
+    """The latest `capacity` batches, each pair of twins drawn by its error ** `exponent`.
 
     The importance weights correct for that in full. Otherwise the steps that were lucky or
     unlucky would count for more than they should, and bias the values.
@@ -18,6 +18,7 @@ class Replay:
         self.capacity, self.exponent, self.added, self.filled = capacity, exponent, 0, 0
 
     def add(self, batch: Transition) -> None:
+        batch = combine(lambda part: part.unflatten(0, (-1, 2)), batch)
         size = len(batch.action)
         if not self.added:
             rows = self.capacity * size
@@ -31,12 +32,13 @@ class Replay:
         self.filled = min(self.added, self.capacity) * size
 
     def sample(self, n: int) -> tuple[Transition, Tensor, Tensor]:
-        """n steps, their places, and importance weights that average 1."""
+        """n pairs of steps, their places, and importance weights that average 1."""
         priority = self.priority[: self.filled]
         # The floor bounds the weights, and keeps every step in reach.
         priority = priority + 0.25 * priority.mean() + 1e-12
         index = torch.multinomial(priority, n, replacement=True)
-        return take(self.store, index), index, priority.mean() / priority[index]
+        batch = combine(lambda part: part.index_select(0, index).flatten(0, 1), self.store)
+        return batch, index, priority.mean() / priority[index]
 
     def note_errors(self, index: Tensor, errors: Tensor) -> None:
         self.priority[index] = errors.detach().abs() ** self.exponent

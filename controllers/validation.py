@@ -1,13 +1,16 @@
 """Low-variance checks of a controller against logs that it was not trained on."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from evaluation.estimators import LARGEST_RATIO, one_step_dr
 from worldmodel.beliefs import Beliefs
-from worldmodel.rule import average_out
+from worldmodel.networks import ridge
+from worldmodel.rule import Rule, average_out
 
-NO_TRUST, SHOWN, FULL_TRUST = 0.5, 1.5, 2.5
+NO_TRUST, SHOWN, FULL_TRUST = 0.5, 1.0, 2.5
 """In standard errors. Trust grows from the first to the last. A column must pass the second."""
 
 
@@ -37,17 +40,43 @@ def gain_by_step(logs: Beliefs, q: Tensor, policy: Tensor, other: Tensor) -> Ten
     return logs.discount**episodes.step * gain
 
 
-def borne_out(logs: Beliefs, q: Tensor, realised: Tensor, usual: Tensor) -> Tensor:
+class Earlier(NamedTuple):
+    """A controller before fine-tuning, with its values and policy on the validation logs."""
+
+    logs: Beliefs
+    q: Tensor
+    policy: Tensor
+
+    @torch.no_grad()
+    def gain_of(self, logs: Beliefs, rule: Rule) -> tuple[Tensor, Tensor]:
+        """A later rule's gain and its standard error. `logs` are the same, as its model sees them.
+
+        The earlier critic is the judge, since one that had been led astray would approve.
+        """
+        return mean_and_error(gain_by_step(*self, logs.apply(rule)), self.logs)
+
+
+def noise_level(logs: Beliefs, errors: Tensor) -> Tensor:
+    """[N] The typical size of the errors [N] in situations like each row's."""
+    inputs = logs.situation.belief[: len(errors)]
+    inputs, size = inputs - inputs.mean(0), errors.abs()
+    size = (size + 0.02 * size.mean() + 1e-12).log()
+    fitted = (inputs @ ridge(inputs, size[:, None], penalty=1000.0))[:, 0].exp()
+    return fitted + 0.05 * fitted.mean()
+
+
+def borne_out(logs: Beliefs, q: Tensor, realised: Tensor, usual: Tensor, noise: Tensor) -> Tensor:
     """By how many standard errors the advantages q - usual [N + E, A] show in what followed.
 
     A score test: do logged actions with a high predicted advantage have a high realised value
-    [N]? Effects that the model only imagined do not.
+    [N]? Effects that the model only imagined do not. Each row counts in units of its `noise`
+    [N], or a few risky ones would hide what all the others show.
     """
-    predicted = q - usual
+    predicted = (q - usual)[: len(noise)] / noise[:, None]
     # Squashed, because the largest predictions are the least sure and would drown out the rest.
     squashed = (predicted / logs.logged(predicted).square().mean().sqrt()).tanh()
-    score = logs.logged(squashed - (logs.practice * squashed).sum(-1, keepdim=True))
-    totals = by_group(score * (realised - logs.logged(usual)) * logs.episodes.acted, logs)
+    score = logs.logged(squashed - (logs.practice[: len(noise)] * squashed).sum(-1, keepdim=True))
+    totals = by_group(score * (realised - logs.logged(usual)) / noise * logs.episodes.acted, logs)
     # The scatter is taken about zero, so G groups can show at most sqrt(G) standard errors.
     return (totals.sum() / totals.norm()).nan_to_num(0)
 
@@ -61,8 +90,12 @@ def restraint(
     def without(columns: list[int]) -> Tensor:
         return average_out(q, logs.practice, shape, columns)[0]
 
-    shown = torch.stack([borne_out(logs, q, realised, without([c])) > SHOWN for c in columns])
+    usual = without(columns)
+    noise = noise_level(logs, realised - logs.logged(usual))
+    shown = torch.stack(
+        [borne_out(logs, q, realised, without([c]), noise) > SHOWN for c in columns]
+    )
     left = ~shown & shown.any()
-    score = borne_out(logs, without([c for c in columns if left[c]]), realised, without(columns))
+    score = borne_out(logs, without([c for c in columns if left[c]]), realised, usual, noise)
     # A sharp threshold would throw a real gain away whenever the validation split is unlucky.
     return ((score - NO_TRUST) / (FULL_TRUST - NO_TRUST)).clamp(0, 1).square(), left

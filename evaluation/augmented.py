@@ -13,7 +13,7 @@ from evaluation.estimators import Trajectories
 from evaluation.evidence import Evidence
 from evaluation.requests import log_need
 from worldmodel.networks import mlp, pick
-from worldmodel.training import adamw
+from worldmodel.training import minimise
 
 STRATA = [0.002, 0.01, 0.03, 0.07, 0.15, 0.3, 0.5, 0.7, 0.9, 0.98]
 """Edges of the chance of being annotated. Steps between two edges count as equally likely."""
@@ -36,33 +36,34 @@ class Augmented:
         return imputed(values, evidence.logs) if self.notes.impute else values
 
     @cached_property
-    def _own(self) -> Tensor:
+    def values(self) -> Tensor:
+        """[N, A] The annotations, as returns of the policy."""
         return self._values(handed_back=False)
 
     @cached_property
-    def _shares(self) -> Tensor:
+    def shares(self) -> Tensor:
         action = self.evidence.episodes.action.clamp(min=0)
-        return counterfactual.equal_shares(action, self._own)
+        return counterfactual.equal_shares(action, self.values)
 
     @cached_property
     def behaviour(self) -> Tensor:
         """[N, A] The augmented behaviour policy."""
-        evidence, annotated = self.evidence, self._own.isfinite()
+        evidence, annotated = self.evidence, self.values.isfinite()
         action = evidence.episodes.action.clamp(min=0)
         need = log_need(evidence.logs, evidence.policy, evidence.behaviour)
         asked = need >= need.masked_fill(~annotated, torch.inf).min()
         if annotated.sum() >= ANSWERED * asked.scatter(1, action[:, None], False).sum():
             return counterfactual.behaviour_when_asked(
-                evidence.behaviour, action, self._shares, asked
+                evidence.behaviour, action, self.shares, asked
             )
         kind = _kinds(evidence, annotated, need, asked.any(-1))
-        return counterfactual.augmented_behaviour(evidence.behaviour, action, self._shares, kind)
+        return counterfactual.augmented_behaviour(evidence.behaviour, action, self.shares, kind)
 
     def _terms(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """[E, T] each: the logged action's ratio, and the weighted sum of these annotations."""
         evidence, episodes = self.evidence, self.evidence.episodes
         policy, action = evidence.policy[: episodes.n_rows].double(), episodes.action.clamp(min=0)
-        own, total = counterfactual.step_terms(policy, self.behaviour, self._shares, action, values)
+        own, total = counterfactual.step_terms(policy, self.behaviour, self.shares, action, values)
         return (
             episodes.pad(torch.where(evidence.followed, own, 1.0), 1.0),
             episodes.pad(total * evidence.followed),
@@ -71,17 +72,17 @@ class Augmented:
     def returns(self, handed_back: bool = False) -> Tensor:
         """[E] Their mean is C-PDIS. With `handed_back`, logged practice follows a cut log."""
         x = self.evidence.trajectories(handed_back, limited=False)
-        ratio, annotated = self._terms(self._values(True) if handed_back else self._own)
+        ratio, annotated = self._terms(self._values(True) if handed_back else self.values)
         return counterfactual.c_pdis_returns(ratio, x.reward, annotated, x.discount)
 
     @cached_property
     def weights(self) -> Tensor:
         """[E] They average 1 unless the chance of each annotation was misjudged."""
-        return counterfactual.c_pdis_weights(*self._terms(self._own.isfinite().double()))
+        return counterfactual.c_pdis_weights(*self._terms(self.values.isfinite().double()))
 
     def reweighted(self, x: Trajectories) -> Trajectories:
         """The same episodes, with the logged actions' augmented ratios."""
-        return replace(x, log_ratio=self._terms(self._shares)[0].log())
+        return replace(x, log_ratio=self._terms(self.shares)[0].log())
 
 
 def _kinds(evidence: Evidence, annotated: Tensor, need: Tensor, asked: Tensor) -> Tensor:
@@ -100,14 +101,13 @@ def _kinds(evidence: Evidence, annotated: Tensor, need: Tensor, asked: Tensor) -
     half = logs.episodes.episode % 2 == 0
     for part in (half, ~half) if len(logs.episodes) > 1 else ():
         network, rows = mlp(inputs.shape[1], 32, 1), (~part).nonzero()[:, 0]
-        optimizer = adamw(network.parameters(), 2e-2, weight_decay=0.05)
         base = labels[rows].mean().logit(1e-4)
-        with torch.enable_grad():
-            for batch in rows[torch.randint(len(rows), (300, 1024))]:
-                optimizer.zero_grad()
-                guess = base + network(inputs[batch])[:, 0]
-                F.binary_cross_entropy_with_logits(guess, labels[batch]).backward()
-                optimizer.step()
+
+        def loss(batch: Tensor, network: torch.nn.Module = network, base: Tensor = base) -> Tensor:
+            guess = base + network(inputs[batch])[:, 0]
+            return F.binary_cross_entropy_with_logits(guess, labels[batch])
+
+        minimise(loss, rows[torch.randint(len(rows), (300, 1024))].unbind(), network, 3e-2, 0.05)
         logits[part] = base + network(inputs[part])[:, 0].detach()
     kind = torch.bucketize(logits.sigmoid(), torch.tensor(STRATA))
     # Finer kinds are noisier, so they tell actions apart only if the annotator did.

@@ -1,7 +1,7 @@
-import copy
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from toys import (
@@ -12,20 +12,20 @@ from toys import (
     clinic_value,
     messy_logs,
     random_model,
+    read,
 )
 
 import worldmodel
 from controllers import DoubleDQN
 from controllers.base import Transition
-from controllers.finetune import SOFTEN, FineTune, choose_pseudo_count
+from controllers.imagination import twice
 from controllers.replay import Replay
 from controllers.validation import restraint
-from evaluation.estimators import one_step_dr
 from worldmodel import saved
 from worldmodel.beliefs import Beliefs
 from worldmodel.logs.config import DataConfig
 from worldmodel.logs.reading import read_logs
-from worldmodel.networks import ActionValues, take
+from worldmodel.networks import ActionValues, Situation, take
 from worldmodel.pipeline.fitting import Fitting
 from worldmodel.policy import Policy
 from worldmodel.rule import Rule
@@ -103,11 +103,11 @@ def test_behaviour_cloning_is_practice_and_a_run_skips_its_fine_tuning(clinic_ru
 def test_prioritised_replay_favours_large_errors_without_bias():
     reward = torch.arange(100.0)
     replay = Replay(capacity=2, exponent=1.0)
-    replay.add(Transition(*[reward] * 6))
+    replay.add(Transition(*[twice(reward)] * 6))
     replay.note_errors(torch.arange(100), reward)
     batch, _, weight = replay.sample(100_000)
     assert batch.reward.mean() == pytest.approx((328_350 + 12.375 * 4950) / 6187.5, abs=0.3)
-    assert (weight * batch.reward).mean() == pytest.approx(49.5, abs=0.3)
+    assert (twice(weight) * batch.reward).mean() == pytest.approx(49.5, abs=0.3)
 
 
 def test_validation_logs_bring_back_a_clearly_better_checkpoint(clinic_run, tmp_path):
@@ -130,103 +130,50 @@ def test_where_actions_do_nothing_the_controller_stays_with_practice(tmp_path):
     assert run.results["verdict"] == "inconclusive"
 
 
-def test_the_decision_gradient_is_that_of_a_full_backup_on_average():
-    logs = messy_logs(horizon=5)
-    model = random_model(logs).requires_grad_(False)
-    beliefs, controller, stage = (
-        Beliefs.of(model, logs.episodes, 0.9),
-        DoubleDQN(width=8),
-        FineTune(),
-    )
-    controller.prepare(model, beliefs, beliefs)
-    with torch.no_grad():
-        for parameter in controller.critic.parameters():
-            parameter += 0.05 * torch.randn_like(parameter)
-    stage.prepare(model, controller, beliefs)
-    rows, dynamics, rule = torch.arange(12), model.dynamics, controller.rule
-    state, now = take(beliefs.state, rows), take(beliefs.situation, rows)
-    q, policy = controller.read(beliefs)
-    realised = beliefs.targets(q, policy, trace=0.0)[rows]
-
-    def backups():
-        every = [dynamics(state, torch.full((12,), action)) for action in range(6)]
-        return torch.stack([stage.backup(p, state.step) for p in every], dim=1)
-
-    def value(shift):
-        tilted = rule.tilt(q[rows] + shift, now.practice, SOFTEN).exp()
-        logged = beliefs.episodes.action[rows], beliefs.propensity[rows].clamp(min=0.02)
-        return (one_step_dr(tilted, q[rows], *logged, realised) - (tilted * q[rows]).sum(-1)).mean()
-
-    stage.objectives(rows.repeat(30_000))[0].backward()
-    for weight in (dynamics.tilt, dynamics.action.weight, dynamics.reward.terms.weight):
-        direction, ends = weight.grad / weight.grad.norm(), []
-        with torch.no_grad():
-            start, original = backups(), weight.clone()
-            for step in (0.001, -0.001):
-                weight.copy_(original + step * direction)
-                ends.append(value(backups() - start))
-            weight.copy_(original)
-        assert weight.grad.norm() == pytest.approx(float(ends[0] - ends[1]) / 0.002, rel=0.05)
-
-
-def test_the_value_gradient_alone_repairs_a_model_that_is_blind_to_actions(clinic_run, tmp_path):
-    """With the likelihood off, only the gradient through the planner can teach what drugs do."""
-    logs = read_logs(DataConfig(**CLINIC), frame=clinic_table())
-    model = saved.load_model(clinic_run.path / "model")
-    model.dynamics.action.weight.zero_()
-    model.encoder.action.weight.zero_()
-    train, validation = (Beliefs.of(model, logs.split(n), 1.0) for n in ("train", "validation"))
-    planner = Fitting("controller", {"trainer": {"max_epochs": 3}}, "", tmp_path)
-    planner.module.prepare(model, train, validation)
-    planner.fit()
-    before, encoder = clinic_value(Policy(model, planner.module.rule)), copy.deepcopy(model.encoder)
-
-    tuner = Fitting("finetune", {"likelihood_weight": 0, "learning_rate": 3e-4}, "", tmp_path)
-    tuner.module.prepare(model, planner.module, train)
-    tuner.fit()
-    assert before < 0.3
-    assert clinic_value(Policy(model, planner.module.rule)) > 0.6
-    assert model.dynamics.action.weight.any()
-    torch.testing.assert_close(model.encoder.state_dict(), encoder.state_dict())
-
-
-def test_harmful_fine_tuning_is_undone(clinic_run, tmp_path):
-    model, controller, train = planned(
-        clinic_run, tmp_path, {"trainer": {"max_epochs": 3}}, clinic_table()
-    )
-    before = copy.deepcopy([model.state_dict(), controller.state_dict()])
-    tuner = Fitting("finetune", {"trainer": {"max_epochs": 2}}, "", tmp_path)
-    tuner.module.prepare(model, controller, train)
-    model.dynamics.reward.span.neg_()
-    tuner.fit()
-    assert not tuner.module.outcome["kept"]
-    torch.testing.assert_close([model.state_dict(), controller.state_dict()], before)
-
-
-@pytest.mark.parametrize(("effect", "lowest", "highest"), [(0.0, 1600, 1e4), (0.1, 50, 200)])
-def test_shrinkage_follows_the_size_of_local_effects(effect, lowest, highest):
-    effects = effect * torch.randn(1000)
-    pairs = [torch.randint(1000, (100_000,)) for _ in range(2)]
-    chosen = choose_pseudo_count(
-        *[(effects[pair] + torch.randn(len(pair)), pair) for pair in pairs]
-    )
-    assert lowest <= chosen <= highest
-
-
-def test_noisy_states_count_for_less_and_their_luck_does_not_matter():
+@pytest.fixture
+def untrained():
     logs = messy_logs(n=200)
     model, controller = random_model(logs).requires_grad_(False), DoubleDQN(width=8)
     beliefs = Beliefs.of(model, logs.episodes, 0.9)
     controller.prepare(model, beliefs, beliefs)
-    risky = beliefs.state.step == 0
+    return controller
+
+
+def test_twins_share_their_luck_and_each_acts_by_its_own_chances(untrained):
+    imagination = untrained.imagination
+    step = imagination.step(torch.zeros(512, dtype=torch.long))
+    torch.testing.assert_close(step.next.belief[0::2], step.next.belief[1::2])
+    assert not torch.allclose(step.next.belief[0], step.next.belief[2])
+    chances = torch.tensor([[0.2, 0.8], [0.6, 0.4]]).repeat(256, 1)
+    chosen = torch.stack([imagination.choose(chances) for _ in range(100)]).view(-1, 2)
+    assert chosen.float().mean(0).tolist() == pytest.approx([0.8, 0.4], abs=0.01)
+
+
+def test_noisy_states_and_shared_errors_count_for_less(untrained):
+    logs = untrained.validation
+    at = take(logs.situation, twice(torch.arange(logs.episodes.n_rows)))
+    risky = logs.episodes.step == 0
     size = torch.where(risky, 1.0, 0.02)
 
     def loss(_):
-        return controller.critic_loss(size * torch.randn_like(size), beliefs.situation)[0]
+        shared, own = twice(size * torch.randn_like(size)), torch.randn(2 * len(size))
+        return untrained.critic_loss(shared + 0.2 * twice(size) * own, at)[0]
 
-    minimise(loss, range(300), controller.noise, 3e-2, 0.0)
-    errors = size * torch.randn_like(size)
-    _, counted = controller.critic_loss(errors, beliefs.situation)
-    _, unit = controller.critic_loss(torch.ones_like(size), beliefs.situation)
-    torch.testing.assert_close(counted, errors * unit)
-    assert unit[risky].mean() < 0.3 * unit[~risky].mean()
+    minimise(loss, range(300), untrained.noise, 3e-2, 0.0)
+    _, alike = untrained.critic_loss(torch.ones(2 * len(size)), at)
+    assert alike[risky].mean() < 0.3 * alike[~risky].mean()
+    _, opposed = untrained.critic_loss(torch.tensor([1.0, -1]).repeat(len(size)), at)
+    # A pair's mean has the variance 1 + 0.02, and half its difference 0.02.
+    assert (opposed / alike).square().mean() == pytest.approx(51, rel=0.15)
+
+
+def test_a_sure_effect_in_quiet_states_is_trusted_among_noisy_ones():
+    rng, risky = np.random.default_rng(0), np.arange(2000) % 2
+    action = rng.integers(2, size=2000)
+    reward = 0.02 * action + rng.normal(0, np.where(risky, 3, 0.02))
+    logs = read({"id": range(2000), "t": [0] * 2000, "x": risky, "a": action, "r": reward})
+    beliefs = Beliefs.of(random_model(logs), logs.episodes, 1.0)
+    even, belief = torch.full_like(beliefs.practice, 0.5), beliefs.state.known.repeat(1, 20) * 2
+    beliefs = replace(beliefs, situation=Situation(belief, beliefs.situation.cell, even))
+    assert restraint(beliefs, torch.tensor([0, 0.02]).expand_as(even), even, (2,))[0] == 1
+    assert restraint(beliefs, torch.tensor([0.02, 0]).expand_as(even), even, (2,))[0] == 0

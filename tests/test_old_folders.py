@@ -1,4 +1,4 @@
-"""`format_1` was written by release 0.1.0, from `table()` below. Its report is left out."""
+"""Releases 0.1.0 and 0.2.0 wrote the two folders, from `table()`. Their reports are left out."""
 
 import shutil
 from pathlib import Path
@@ -12,7 +12,25 @@ import worldmodel
 from worldmodel.pipeline.config import load_config
 from worldmodel.pipeline.runner import run_stages
 
-FOLDER = Path(__file__).with_name("format_1")
+THEN = {
+    "format_1": [
+        [0.040525, 0.000384, 0.959091],
+        [0.041987, 0.000206, 0.957807],
+        [1, 0, 0],
+        [0.971738, 0.016878, 0.011384],
+    ],
+    "format_2": [
+        [0.000366, 0.000194, 0.999440],
+        [0.000106, 0.000078, 0.999816],
+        [0.999918, 0.000082, 0],
+        [0.998297, 0.001694, 0.000009],
+    ],
+}
+
+
+@pytest.fixture(params=list(THEN))
+def old(request):
+    return Path(__file__).with_name(request.param)
 
 
 def table():
@@ -21,29 +39,28 @@ def table():
     )
 
 
-def test_a_policy_of_format_1_acts_as_it_did():
-    run, ages = worldmodel.load(FOLDER), {"age": [40, 70]}
+def test_an_old_policy_acts_as_it_did(old):
+    run, ages = worldmodel.load(old), {"age": [40, 70]}
     _, first = run.policy.act(
         {"culture": ["red", "blue"], "level": [9.5, None]} | ages, run.policy.start(2)
     )
     seen = {"culture": ["pending"] * 2, "level": [None, 11.0]} | ages
     _, second = run.policy.act(seen, first, taken={"drug": ["rest"] * 2})
-    then = [
-        [0.040525, 0.000384, 0.959091],
-        [0.041987, 0.000206, 0.957807],
-        [1, 0, 0],
-        [0.971738, 0.016878, 0.011384],
-    ]
     now = torch.cat([first.probabilities, second.probabilities])
-    torch.testing.assert_close(now, torch.tensor(then), atol=1e-4, rtol=0)
-    assert run.results["policy"]["estimator"] == "wdr"
+    torch.testing.assert_close(now, torch.tensor(THEN[old.name]), atol=1e-5, rtol=0)
+    assert run.tuning["kept"] == run.results["finetune"]["kept"]
+
+
+def test_only_format_1_lacks_an_environment():
+    assert worldmodel.load(Path(__file__).with_name("format_2")).env().action_space.n == 3
+    run = worldmodel.load(Path(__file__).with_name("format_1"))
     with pytest.raises(worldmodel.InputError, match="fit-model again"):
         run.env()
 
 
-def test_an_interrupted_run_of_format_1_carries_on(tmp_path):
+def test_an_old_interrupted_run_carries_on(old, tmp_path):
     folder = shutil.copytree(
-        FOLDER, tmp_path / "run", ignore=shutil.ignore_patterns("finetune", "re*")
+        old, tmp_path / "run", ignore=shutil.ignore_patterns("finetune", "re*")
     )
     run_stages(
         load_config(folder / "config.yaml", {"finetune.trainer.max_epochs": 1}),
@@ -52,4 +69,4 @@ def test_an_interrupted_run_of_format_1_carries_on(tmp_path):
     )
     run = worldmodel.load(folder)
     assert (run.stage, run.results["test"]["reads"]) == ("finetune", 2)
-    assert run.results["logged"] == pytest.approx(worldmodel.load(FOLDER).results["logged"])
+    assert run.results["logged"] == pytest.approx(worldmodel.load(old).results["logged"])

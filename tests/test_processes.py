@@ -1,4 +1,6 @@
 import json
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import polars as pl
@@ -6,6 +8,7 @@ import pytest
 
 from worldmodel import InputError, processes
 from worldmodel.processes import Annotator, ProcessConfig, icu_sepsis, sepsis
+from worldmodel.processes.rollouts import returns
 from worldmodel.processes.tabular import with_random_draws
 
 
@@ -49,9 +52,9 @@ def test_icu_sepsis_values():
 )
 def test_sampled_episodes_match_the_exact_value(name, random):
     config = ProcessConfig(name=name, random=random, episodes=30_000)
-    returns = config.simulate(seed=1).group_by("episode").agg(pl.col("reward").sum())["reward"]
+    earned = config.simulate(seed=1).group_by("episode").agg(pl.col("reward").sum())["reward"]
     exact = config.process.value(config.logging_policy())
-    assert returns.mean() == pytest.approx(exact, abs=3.5 * returns.std() / len(returns) ** 0.5)
+    assert earned.mean() == pytest.approx(exact, abs=3.5 * earned.std() / len(earned) ** 0.5)
 
 
 def test_logs_repeat_and_tell_cuts_from_endings():
@@ -116,3 +119,43 @@ def test_gymic_logs_have_the_known_value_and_grid(shared):
 def test_gymic_needs_a_checkout(tmp_path):
     with pytest.raises(InputError, match="akiani/gym-sepsis"):
         processes.make("gymic", 1, tmp_path)
+
+
+def test_distractors_are_predictable_and_leave_the_process_alone():
+    config = ProcessConfig(name="sepsis", episodes=3000, random=1.0, distractors=3)
+    table = config.simulate(seed=0).with_columns(before=pl.col("distractor_0").shift())
+    later = table.filter(pl.col("step") > 0)
+    assert later.select(pl.corr("before", "distractor_1")).item() == pytest.approx(0.95, abs=0.01)
+    assert later["distractor_2"].std() == pytest.approx(1, abs=0.05)
+    assert table["reward"].sum() / 3000 == pytest.approx(-0.7164, abs=0.04)
+
+
+def test_a_replay_annotates_another_first_action_with_its_return():
+    config = ProcessConfig(name="sepsis", episodes=8000, random=0.3)
+    table, states = config.simulate_with_states(seed=1)
+    notes, first = config.replay(table, seed=1), (table["step"] == 0).to_numpy()
+    other, logged = (
+        part.select(*config.process.actions).to_numpy() @ [4, 2, 1]
+        for part in (notes, table.filter(first))
+    )
+    assert (other != logged).all()
+    exact = config.process.action_values(config.logging_policy())[0, states[first], other]
+    assert np.polyfit(exact, notes["value"], 1) == pytest.approx([1, 0], abs=0.06)
+
+
+@pytest.mark.parametrize("horizon", [20, 4])
+def test_a_true_value_by_regret_is_the_exact_one(horizon):
+    config, action = ProcessConfig(name="sepsis"), 6
+    advice = dict(zip(config.process.actions, np.unravel_index(action, (2, 2, 2)), strict=True))
+    state = SimpleNamespace(keep=lambda _: state)
+    policy = SimpleNamespace(
+        schema=SimpleNamespace(horizon=horizon),
+        start=lambda n, seed: state,
+        act=lambda seen, _: (
+            {n: np.full(len(seen["oxygen"]), a) for n, a in advice.items()},
+            state,
+        ),
+    )
+    exact = replace(config.process, max_steps=horizon).value(np.eye(8)[[action] * 1440], 0.9)
+    earned = returns(config.make(40_000), policy, 0.9, seed=0)
+    assert earned.mean() == pytest.approx(exact, abs=3.5 * earned.std() / 200)

@@ -35,10 +35,14 @@ def pick(values: Tensor, action: Tensor) -> Tensor:
 
 def sample(probabilities: Tensor, generator: torch.Generator | None = None) -> Tensor:
     """One index from each distribution on the last axis. Several times faster than multinomial."""
+    return quantile(probabilities, torch.rand(probabilities.shape[:-1], generator=generator))
+
+
+def quantile(probabilities: Tensor, share: Tensor) -> Tensor:
+    """The index at which each distribution on the last axis passes this share of its total."""
     cumulative = probabilities.detach().cumsum(-1)
-    point = torch.rand(*cumulative.shape[:-1], 1, generator=generator) * cumulative[..., -1:]
-    index = torch.searchsorted(cumulative, point, right=True).squeeze(-1)
-    return index.clamp(max=cumulative.shape[-1] - 1)
+    index = torch.searchsorted(cumulative, share[..., None] * cumulative[..., -1:], right=True)
+    return index.squeeze(-1).clamp(max=cumulative.shape[-1] - 1)
 
 
 def ridge(inputs: Tensor, targets: Tensor, penalty: float = 1.0) -> Tensor:

@@ -122,6 +122,14 @@ class Run:
         return load_values(self.path / self.stage / "planner.safetensors", self.model, "critic.")
 
     @property
+    def tuning(self) -> dict[str, Any] | None:
+        """What the validation logs said of fine-tuning, if it has run."""
+        if self.stage != "finetune":
+            return None
+        outcome = read_json(self.path / self.stage / "outcome.json")
+        return {key: value for key, value in outcome.items() if key != "format"}
+
+    @property
     def policy(self) -> Policy:
         if self.rule is None:
             raise InputError(f"{self.path}: no controller is trained yet. Run fit-controller.")
@@ -146,11 +154,12 @@ class Run:
         return SimulatorVecEnv(self.vector_env(num_envs))
 
 
-def load_run(path: Path) -> Run:
+def load_run(path: Path, stage: str | None = None) -> Run:
+    """As its last finished stage left it, or an earlier `stage`."""
     finished = [stage for stage in ("model", "controller", "finetune") if (path / stage).is_dir()]
     if not finished:
         raise InputError(f"{path}: not a run folder with a finished stage. Run fit-model first.")
-    stage, results = finished[-1], path / "results.json"
+    stage, results = stage or finished[-1], path / "results.json"
     model = load_model(path / ("finetune" if stage == "finetune" else "model"))
     rule = None if stage == "model" else load_rule(path / stage, model)
     return Run(path, stage, model, rule, read_json(results) if results.exists() else None)

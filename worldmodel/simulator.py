@@ -8,6 +8,7 @@ from torch import Tensor
 from worldmodel.dynamics.encoder import State
 from worldmodel.dynamics.layout import Row
 from worldmodel.dynamics.model import WorldModel
+from worldmodel.dynamics.observation_head import Luck
 
 
 class Imagined(NamedTuple):
@@ -50,18 +51,20 @@ class Simulator:
         action: Tensor,
         replay: Tensor | None = None,
         generator: torch.Generator | None = None,
+        luck: Luck | None = None,
     ) -> Imagined:
         """Extend each history by an action, as indices [B] or one-hot [B, A], and a sampled row.
 
         Context and exogenous columns are never predicted. They come from the encoded logged
-        rows `replay` [B, F], or else keep their latest values.
+        rows `replay` [B, F], or else keep their latest values. `luck` replaces the random draws.
         """
         encoder, dynamics = self.model.encoder, self.model.dynamics
         hidden, logits, reward_logits = dynamics(state, action)
         end, reward = dynamics.reward.expected(reward_logits)
         rewards = dynamics.reward.means(reward_logits).sum(-1)
         shares = logits.softmax(-1)
-        row, drawn = dynamics.observation.draw(hidden, shares, dynamics.own(state.known), generator)
+        luck = luck or dynamics.observation.luck(len(end), generator)
+        row, drawn = dynamics.observation.draw(hidden, shares, dynamics.own(state.known), luck)
         if (n_columns := encoder.layout.n_columns) > row.measured.shape[1]:
             held = Row(state.known, torch.ones(len(end), n_columns))
             given = held if replay is None else encoder.layout.expand(replay)

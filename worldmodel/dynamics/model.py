@@ -18,6 +18,7 @@ from worldmodel.networks import NEVER, Situation, mlp, take
 
 ROWS_PER_PROTOTYPE = 50
 ROWS_TO_CLUSTER = 200_000
+IRRELEVANT = 0.03
 
 
 class Sizes(BaseModel):
@@ -51,18 +52,27 @@ class WorldModel(nn.Module):
 
     @classmethod
     @torch.no_grad()
-    def for_logs(cls, schema: Schema, train: Episodes, most: Sizes) -> "WorldModel":
-        """An untrained model whose prototypes, ranges and base rates come from training logs."""
+    def for_logs(
+        cls, schema: Schema, train: Episodes, most: Sizes, relevant: Tensor | None = None
+    ) -> "WorldModel":
+        """An untrained model whose prototypes, ranges and base rates come from training logs.
+
+        Observed columns that are not `relevant` play no part in the prototypes, and little in
+        the loss.
+        """
         layout = Layout(schema.observed)
+        relevant = torch.ones(layout.n_columns, dtype=torch.bool) if relevant is None else relevant
         rows = layout.inputs(layout.filled(train))[torch.randperm(train.n_rows)[:ROWS_TO_CLUSTER]]
+        counts_in = torch.cat([relevant[layout.column], relevant[layout.gaps]])
         wanted = min(most.prototypes, max(1, train.n_rows // ROWS_PER_PROTOTYPE))
-        prototypes = find_prototypes(rows, wanted)
+        prototypes = find_prototypes(rows * counts_in, wanted) + rows.mean(0) * ~counts_in
 
         found = {"prototypes": len(prototypes), "starts": Starts.size_for(train)}
         model = cls(schema, most.model_copy(update=found))
         model.encoder.longest.copy_(train.lengths.max())
         model.encoder.prototypes.rows.copy_(prototypes)
         model.dynamics.observation.adapt(prototypes, rows)
+        model.dynamics.observation.emphasis.masked_fill_(~relevant, IRRELEVANT)
         model.dynamics.reward.adapt(train)
         counts = train.action[train.acted].bincount(minlength=schema.n_actions)
         model.dynamics.action.adapt(counts)
@@ -77,9 +87,11 @@ class WorldModel(nn.Module):
         Otherwise a cell is an arbitrary slice of a smooth space, whose own value is mostly noise.
         """
         prototypes = self.encoder.prototypes
-        some = take(state, torch.randperm(len(state.cell))[:5000])
+        some = take(state, torch.randperm(len(state.cell), generator=torch.Generator())[:5000])
         rows = prototypes.layout.inputs(prototypes.layout.own(self.encoder.row(some)))
-        return bool((rows - prototypes.rows[some.cell]).abs().amax(-1).median() < 0.05)
+        # Columns in which the prototypes do not differ were left out of them.
+        differ = (prototypes.rows != prototypes.rows[0]).any(0) | (len(prototypes.rows) == 1)
+        return bool(((rows - prototypes.rows[some.cell]) * differ).abs().amax(-1).median() < 0.05)
 
     def allowed(self, state: State) -> Tensor:
         """[B, A] The actions that the masks leave open. Imagined masks never close them all."""

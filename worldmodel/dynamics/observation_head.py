@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from worldmodel.dynamics.layout import Layout, Row
 from worldmodel.dynamics.prototypes import nearest
 from worldmodel.logs.schema import CLIP, Feature
-from worldmodel.networks import sample, zeroed
+from worldmodel.networks import quantile, zeroed
 
 NO_SPREAD = 1e-4
 """A column that varies less than this around the prototypes is fixed by them."""
@@ -44,6 +44,15 @@ class Fit(NamedTuple):
     """[B, continuous slots] 1 where the value is measured, and not fixed by the prototype."""
 
 
+class Luck(NamedTuple):
+    """The random numbers behind B drawn rows. Rollouts that share them differ only by cause."""
+
+    prototype: Tensor
+    numbers: Tensor
+    codes: Tensor
+    gaps: Tensor
+
+
 class ObservationHead(nn.Module):
     prototypes: Tensor
     """[K, inputs]"""
@@ -54,6 +63,8 @@ class ObservationHead(nn.Module):
     """[continuous slots, the same] A square root of the correlation of the columns' noise."""
     coded: Tensor
     """[coded columns, most codes] The slot of each code, or -1."""
+    emphasis: Tensor
+    """[columns] The weight of each in the loss."""
 
     def __init__(self, features: list[Feature], width: int, n_prototypes: int) -> None:
         super().__init__()
@@ -67,6 +78,7 @@ class ObservationHead(nn.Module):
         codes = torch.arange(max(1, *(f.n_codes for f in features)))
         coded = torch.where(codes < sizes[:, None], first + codes, -1)
         self.register_buffer("coded", coded, persistent=False)
+        self.register_buffer("emphasis", torch.ones(layout.n_columns), persistent=False)
 
         # A prototype's score is mostly a function of its values, so that like rows share evidence.
         self.shared_keys = zeroed(nn.Linear(2 * layout.n_inputs, width, bias=False))
@@ -142,38 +154,43 @@ class ObservationHead(nn.Module):
             (columns.std / self.spread[self.continuous].clamp(min=NO_SPREAD)).detach().clamp(max=1)
         )
         weight = weight / max(1, len(self.continuous)) ** 0.5
+        emphasis = self.emphasis[self.layout.column]
         return (
             F.cross_entropy(logits, owner, reduction="none")
-            + torch.lerp(numbers.detach(), numbers, weight).sum(-1)
-            - (codes * columns.log_codes).sum((-1, -2))
-            + gaps.sum(-1)
+            + torch.lerp(numbers.detach(), numbers, weight) @ emphasis[self.continuous]
+            - (codes * columns.log_codes).sum(-1) @ emphasis[self.coded[:, 0]]
+            + gaps @ self.emphasis[self.layout.gaps]
         )
 
-    def draw(
-        self, hidden: Tensor, shares: Tensor, known: Tensor, generator: torch.Generator | None
-    ) -> tuple[Row, Tensor]:
+    def luck(self, n: int, generator: torch.Generator | None = None) -> Luck:
+        return Luck(
+            torch.rand(n, generator=generator),
+            torch.randn(n, len(self.continuous), generator=generator) @ self.mixing.T,
+            torch.rand(n, len(self.coded), generator=generator),
+            torch.rand(n, self.layout.n_inputs - self.layout.n_slots, generator=generator),
+        )
+
+    def draw(self, hidden: Tensor, shares: Tensor, known: Tensor, luck: Luck) -> tuple[Row, Tensor]:
         """Sampled rows, and the prototype [B] of each, given the prototypes' shares [B, K].
 
         Numbers are reparameterised. Choices pass gradients straight through.
         """
-        layout, drawn_prototype = self.layout, sample(shares, generator)
+        layout, drawn_prototype = self.layout, quantile(shares, luck.prototype)
         prototype = self.prototypes[drawn_prototype]
         if shares.requires_grad:
             prototype = _straight_through(prototype, shares @ self.prototypes)
         columns = self.columns(hidden, known, prototype)
 
-        noise = torch.randn(columns.mean.shape, generator=generator) @ self.mixing.T
         chances = columns.log_codes.exp()
-        drawn = F.one_hot(sample(chances, generator), chances.shape[-1])
+        drawn = F.one_hot(quantile(chances, luck.codes), chances.shape[-1])
         real = self.coded >= 0
         values = known.new_zeros(known.shape)
-        values[:, self.continuous] = (columns.mean + columns.std * noise).clamp(-CLIP, CLIP)
+        values[:, self.continuous] = (columns.mean + columns.std * luck.numbers).clamp(-CLIP, CLIP)
         values[:, self.coded[real]] = _straight_through(drawn, chances)[:, real]
 
         chance = columns.measured_logit.sigmoid()
-        present = torch.rand(chance.shape, generator=generator) < chance
         measured = known.new_ones(len(known), layout.n_columns)
-        measured[:, layout.gaps] = _straight_through(present, chance)
+        measured[:, layout.gaps] = _straight_through(luck.gaps < chance, chance)
         return Row(values, measured), drawn_prototype
 
 

@@ -36,6 +36,8 @@ class FitModel(Stage):
     """
 
     EPOCHS = 12
+    relevant: Tensor | None = None
+    """[observed columns] Those to spend the model on, if not all."""
 
     def __init__(
         self,
@@ -60,7 +62,7 @@ class FitModel(Stage):
         self.best_weights: dict[str, Tensor] = {}
 
     def prepare(self, schema: Schema, train: Episodes, validation: Episodes) -> None:
-        self.learner = WorldModel.for_logs(schema, train, self.sizes)
+        self.learner = WorldModel.for_logs(schema, train, self.sizes, self.relevant)
         shrink(self.learner.encoder.core, self.init_scale)
         # The average is free of the noise of single updates, so an early stop loses little.
         self.model = copy.deepcopy(self.learner).eval().requires_grad_(False)

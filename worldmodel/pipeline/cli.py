@@ -59,7 +59,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     summary = "measure the product against known truth, over many seeds"
     study = commands.add_parser("study", help=summary, description=summary)
-    study.add_argument("name", choices=["calibration", "policies", "width"])
+    study.add_argument("name", choices=["calibration", "paper", "policies", "width"])
     study.add_argument("--out", type=Path, required=True, metavar="DIR", help="resumes if stopped")
     study.add_argument("--seeds", type=int, metavar="N", help="default: the study's own")
     study.add_argument("--workers", type=int, metavar="N", help="default: one for each core")

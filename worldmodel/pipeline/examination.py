@@ -17,6 +17,7 @@ from evaluation.report import render_report
 from worldmodel import saved
 from worldmodel.beliefs import Beliefs
 from worldmodel.dynamics.diagnostics import diagnose
+from worldmodel.dynamics.forecasts import forecast
 from worldmodel.dynamics.model import WorldModel
 from worldmodel.logs.reading import Logs
 from worldmodel.logs.splits import Splits, cross_fitting_folds
@@ -61,6 +62,13 @@ def notes_of(config: Config, logs: Logs, is_given: bool) -> Notes | None:
     )
 
 
+def likelihood_model(run: saved.Run) -> WorldModel:
+    """A model whose beliefs are the policy's: the first, unless fine-tuning fitted another."""
+    tuning = run.tuning or {}
+    is_new = tuning.get("kept") and tuning.get("focus")
+    return run.model if is_new else saved.load_model(run.path / "model")
+
+
 def held_out(
     config: Config, logs: Logs, given: Tensor | None, folder: Path, scratch: Path
 ) -> tuple[Examiner, targets.Target]:
@@ -73,10 +81,9 @@ def held_out(
         log.info("Fitting a model for each of %d folds", config.evaluate.folds)
         target = targets.given(given)
         return cross_fitted(config, logs, scratch).informed_by(target), target
-    # Fine-tuning leaves the encoder alone, so this model's beliefs are the policy's too.
-    model, run = saved.load_model(folder / "model"), saved.load_run(folder)
-    target = targets.learned(run.policy.rule)
-    return Examiner(logs.episodes, [(model, logs.splits)], config.discount, run.critic), target
+    run = saved.load_run(folder)
+    models, target = [(likelihood_model(run), logs.splits)], targets.learned(run.policy.rule)
+    return Examiner(logs.episodes, models, config.discount, run.critic), target
 
 
 @torch.no_grad()
@@ -86,7 +93,7 @@ def examine(
     """`results.json` and `report.html`, for the policy `given` [N, A] or else the folder's own."""
     log.info("Evaluating on %s", "the test split" if given is None else "every episode")
     examiner, target = held_out(config, logs, given, folder, folder)
-    model, run = saved.load_model(folder / "model"), saved.load_run(folder)
+    model = likelihood_model(run := saved.load_run(folder))
     choose: Callable[[Situation], Tensor]
     if given is None:
         choose, critic = run.policy.rule, run.critic
@@ -118,11 +125,40 @@ def examine(
         "stage": run.stage if given is None else "given",
     }
     if results["stage"] == "finetune":
-        outcome = saved.read_json(folder / "finetune" / "outcome.json")
-        results["finetune"] = {key: outcome[key] for key in outcome if key != "format"}
+        results["finetune"] = _tuning(config, logs, run, examiner, results["policy"])
     if given is None:
         results |= true_value(config, run.policy)
     return results, render_report(results, model.schema, evidence, diagnostics)
+
+
+def _tuning(
+    config: Config, logs: Logs, run: saved.Run, examiner: Examiner, policy: dict[str, Any]
+) -> dict[str, Any]:
+    """What fine-tuning did, with the policy's value and the model's error before and after."""
+    first, test = saved.load_run(run.path, "controller"), examiner.logs.episodes
+    assert run.tuning
+
+    def error(model: WorldModel) -> float | None:
+        with torch.random.fork_rng([]):  # Both models start from the same rows.
+            found = forecast(model, logs.split("train"), Beliefs.of(model, test, config.discount))
+        return found.overall()["model"] if found else None
+
+    def target(seen: Beliefs) -> Tensor:
+        if run.tuning and run.tuning.get("focus"):
+            seen = Beliefs.of(first.model, seen.episodes, config.discount)
+        return seen.apply(first.policy.rule)
+
+    def figures(judged: dict[str, Any], model: WorldModel) -> dict[str, Any]:
+        return {key: judged[key] for key in ("value", "low", "high")} | {"prediction": error(model)}
+
+    before = after = figures(policy, run.model)
+    if run.tuning["kept"]:
+        values = examiner.deflate(target, examiner.fit([target], run.critic))
+        (evidence,) = examiner.evidence([target], values)
+        before = figures(
+            compare(evidence, config.evaluate.resamples, config.seed or 0), first.model
+        )
+    return {"focus": None} | run.tuning | {"before": before, "after": after}
 
 
 def _baselines(

@@ -9,6 +9,7 @@ import controllers
 from controllers import Controller
 from evaluation.evidence import refuse_if_too_ragged
 from evaluation.report import summary
+from worldmodel.dynamics.training import FitModel
 from worldmodel.errors import InputError
 from worldmodel.logs.given import PolicyFunction
 from worldmodel.logs.reading import Logs
@@ -25,7 +26,10 @@ NEEDS = {
     "evaluate": ("controller", "fit-controller"),
 }
 FEWEST_GROUPS = 3
-BUILT_IN = {f"{getattr(controllers, name).__module__}.{name}" for name in controllers.__all__}
+BUILT_IN = {
+    f"{module.__module__}.{module.__name__}"
+    for module in (FitModel, *(getattr(controllers, name) for name in controllers.__all__))
+}
 
 
 def run_stages(
@@ -57,13 +61,12 @@ def run_stages(
         if kept:
             record = folder.record()
             relied_on = [] if only else kept
-            # A folder may name only our own controllers. Any other class must come from the config.
-            if only == "finetune" and record["controller"]["class_path"] not in BUILT_IN:
-                relied_on = ["controller"]
+            # A folder may name only our own classes. Any other must come from the config.
+            if only == "finetune":
+                relied_on = [s for s in kept if record[s]["class_path"] not in BUILT_IN]
             _refuse_changes(folder, record, resolved, data_hash, relied_on)
             resolved |= {stage: record[stage] for stage in kept}
-        planner = {key: value for key, value in resolved["controller"].items() if key != "trainer"}
-        stages = Stages(config, logs, fittings, out, planner, given)
+        stages = Stages(config, logs, fittings, out, resolved, given)
         for stage in todo:
             with torch.random.fork_rng([]), folder.writing(stage, resolved, data_hash) as scratch:
                 torch.manual_seed((config.seed or 0) * len(STAGES) + STAGES.index(stage))

@@ -1,12 +1,17 @@
 """The stages. Each reads the earlier ones from disk, so `run` equals the four commands."""
 
+import logging
+import shutil
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from controllers import Controller
+from controllers.tuning.relevance import relevant_columns
+from controllers.validation import Earlier
 from worldmodel import saved
 from worldmodel.beliefs import Beliefs
 from worldmodel.dynamics.diagnostics import diagnose
@@ -16,9 +21,12 @@ from worldmodel.errors import InputError
 from worldmodel.logs.reading import Logs
 from worldmodel.pipeline.board import log_diagnostics
 from worldmodel.pipeline.config import Config
-from worldmodel.pipeline.examination import examine, fit_model
+from worldmodel.pipeline.examination import examine, fit_model, notes_of
 from worldmodel.pipeline.fitting import Fitting
 from worldmodel.pipeline.folder import RunFolder
+
+log = logging.getLogger(__name__)
+LIMITS = ("max_epochs", "max_steps")
 
 
 @dataclass
@@ -30,18 +38,21 @@ class Stages:
     fittings: dict[str, Fitting]
     """Each is let go once used, with the beliefs that it holds."""
     folder: Path
-    planner: dict[str, Any]
-    """The section of the controller that fine-tuning goes on training."""
+    resolved: dict[str, Any]
+    """The config's sections, with those of finished stages as they were run."""
     given: Tensor | None
     """[N, A] The user's own policy, to judge in place of a learned one."""
 
     def beliefs(self, model: WorldModel, split: str) -> Beliefs:
         return Beliefs.of(model, self.logs.split(split), self.config.discount)
 
-    def model(self, scratch: Path) -> None:
-        fitting = self.fittings.pop("model")
+    def _fit_model(self, fitting: Fitting) -> tuple[WorldModel, Beliefs]:
         model = fit_model(fitting, self.logs, self.logs.splits)
         finish(model, train := self.beliefs(model, "train"))
+        return model, train
+
+    def model(self, scratch: Path) -> None:
+        model, train = self._fit_model(fitting := self.fittings.pop("model"))
         found = diagnose(model, train.episodes, self.beliefs(model, "validation"), origins=400)
         log_diagnostics(fitting.trainer, found)
         (scratch / "model").mkdir()
@@ -55,24 +66,61 @@ class Stages:
         fitting.fit()
         _save_controller(scratch / "controller", fitting.module)
 
-    def finetune(self, scratch: Path) -> None:
-        fitting, model = self.fittings.pop("finetune"), saved.load_model(self.folder / "model")
-        controller = Fitting("controller", self.planner, self.config.source, self.folder).module
+    def _again(self, stage: str) -> Fitting:
+        """An earlier stage as it was run. A folder gives its trainer nothing but limits."""
+        section = self.resolved[stage]
+        limits = {key: value for key, value in section["trainer"].items() if key in LIMITS}
+        own = self.resolved["finetune"]["trainer"]
+        shown = {key: own[key] for key in ("enable_progress_bar", "logger") if key in own}
+        section = section | {"trainer": limits | shown}
+        return Fitting(stage, section, self.config.source, self.folder, f"finetune/{stage}")
+
+    def _planner(self) -> Controller:
+        """The trained controller, ready to go on training."""
+        controller, model = (
+            self._again("controller").module,
+            saved.load_model(self.folder / "model"),
+        )
         if not isinstance(controller, Controller):
             raise InputError(
                 f"{type(controller).__name__} does not plan in the world model, so fine-tuning "
                 "the model would not change it. Run evaluate next."
             )
-        train = self.beliefs(model, "train")
-        controller.prepare(model, train, self.beliefs(model, "validation"))
+        controller.prepare(model, self.beliefs(model, "train"), self.beliefs(model, "validation"))
         # A planner of format 1 has no noise head, and starts a fresh one.
         fresh = controller.noise.state_dict(prefix="noise.")
         saved.read_weights(self.folder / "controller" / "planner.safetensors", controller, fresh)
-        fitting.module.prepare(model, controller, train)
+        return controller
+
+    def _refitted(self, relevant: Tensor) -> Controller:
+        """A new controller, planned in a new model that is spent on these columns."""
+        modelling, planning = self._again("model"), self._again("controller")
+        modelling.module.relevant = relevant
+        model, train = self._fit_model(modelling)
+        planning.module.prepare(
+            model.requires_grad_(False), train, self.beliefs(model, "validation")
+        )
+        planning.fit()
+        return planning.module
+
+    def finetune(self, scratch: Path) -> None:
+        fitting, controller = self.fittings.pop("finetune"), self._planner()
+        earlier = Earlier(controller.validation, *controller.read(controller.validation))
+        focus = None
+        if fitting.module.refit and (relevant := relevant_columns(controller)) is not None:
+            focus = [f.name for f in compress(self.logs.schema.observed, relevant)]
+            log.info("Fitting the model again, on the columns that matter: %s", ", ".join(focus))
+            controller = self._refitted(relevant)
+        fitting.module.prepare(controller, earlier, notes_of(self.config, self.logs, False))
         fitting.fit()
-        _save_controller(scratch / "finetune", controller)
-        saved.save_model(scratch / "finetune", model)
-        saved.write_json(scratch / "finetune" / "outcome.json", fitting.module.outcome)
+        folder, outcome = scratch / "finetune", fitting.module.outcome
+        if outcome["kept"]:
+            _save_controller(folder, controller)
+            saved.save_model(folder, controller.imagination.simulator.model)
+        else:
+            for stage in ("model", "controller"):
+                shutil.copytree(self.folder / stage, folder, dirs_exist_ok=True)
+        saved.write_json(folder / "outcome.json", outcome | {"focus": focus})
 
     def evaluate(self, scratch: Path) -> None:
         reads = RunFolder(self.folder).count_test_read()

@@ -14,11 +14,14 @@ from worldmodel.processes.env import Columns
 from worldmodel.processes.rollouts import log_episodes, returns
 
 log = logging.getLogger(__name__)
-EPISODES = {"sepsis": 40_000, "icu-sepsis": 40_000, "gymic": 20_000, "gymnasium": 2000}
+EPISODES = {"sepsis": 20_000, "icu-sepsis": 20_000, "gymic": 20_000, "gymnasium": 2000}
 
 
-def true_value(config: Config, policy: Policy) -> dict[str, float]:
-    """Empty unless the config asks of a true process the very question that it answers."""
+def true_value(config: Config, policy: Policy, share: float = 1.0) -> dict[str, float]:
+    """Empty unless the config asks of a true process the very question that it answers.
+
+    It runs this share of the process's usual episodes.
+    """
     if config.process is None:
         return {}
     data, process = config.data, config.process
@@ -31,7 +34,7 @@ def true_value(config: Config, policy: Policy) -> dict[str, float]:
     )
     if same_question:
         # Seeds of logs are below 2**31, so these episodes are never the logged ones.
-        batches = process.batches(EPISODES[process.name], seed=2**31 + (config.seed or 0))
+        batches = process.batches(round(share * EPISODES[process.name]), 2**31 + (config.seed or 0))
         earned = np.concatenate([returns(env, policy, config.discount, s) for _, env, s in batches])
         if np.isnan(earned).mean() < 1e-3:
             error = np.nanstd(earned) / len(earned) ** 0.5

@@ -33,6 +33,19 @@ class Annotator(BaseModel, extra="forbid"):
     bias: FiniteFloat = 0.0
 
 
+def _starting_with(
+    actions: NDArray, practice: Practice, env: ColumnEnv, rng: np.random.Generator
+) -> Practice:
+    """These first actions, and then practice. Past the start, luck comes from `rng`."""
+
+    def choose(seen: Columns, alive: NDArray) -> tuple[NDArray, Columns]:
+        env.np_random = rng
+        chances, _ = practice(seen, alive)
+        return (chances if env.steps.any() else np.eye(env.n_actions)[actions]), {}
+
+    return choose
+
+
 class ProcessConfig(BaseModel, extra="forbid"):
     name: Literal["sepsis", "icu-sepsis", "gymic", "gymnasium"]
     episodes: PositiveInt = Field(default=20_000, le=2_000_000)
@@ -41,6 +54,8 @@ class ProcessConfig(BaseModel, extra="forbid"):
     target_random: float | None = Field(default=None, ge=0, le=1)
     """Adds the probabilities p0, p1, ... of the clinician with this share of random actions."""
     annotator: Annotator = Annotator()
+    distractors: int = Field(default=0, ge=0, le=300)
+    """Adds this many predictable columns that have nothing to do with the process."""
     path: str | None = None
     """GYMIC's checkout."""
     env: str | None = None
@@ -56,6 +71,8 @@ class ProcessConfig(BaseModel, extra="forbid"):
             raise ValueError("a Gymnasium id in process.env goes with the name gymnasium")
         if self.name not in TABULAR and self.target_random is not None:
             raise ValueError(f"{self.name} has no clinician for target_random")
+        if self.name not in TABULAR and self.distractors:
+            raise ValueError(f"only {' and '.join(TABULAR)} take distractors")
         if self.name in TABULAR and self.policy:
             raise ValueError(f"{self.name} is logged by its own clinician, so remove policy")
         return self
@@ -75,7 +92,7 @@ class ProcessConfig(BaseModel, extra="forbid"):
             return GymicEnv(Path(self.path or ""), num_envs, restart=False)
         if self.env:
             return CustomEnv(self.env, self.env_args or {}, num_envs)
-        return TabularEnv(self.process, num_envs)
+        return TabularEnv(self.process, num_envs, self.distractors)
 
     def batches(self, episodes: int, seed: int) -> Iterator[tuple[int, ColumnEnv, int]]:
         """For each batch of these episodes: its first's number, its environment and its seed."""
@@ -128,6 +145,23 @@ class ProcessConfig(BaseModel, extra="forbid"):
     def simulate(self, seed: int) -> pl.DataFrame:
         table = self._table(seed)
         return table.drop("state") if self.name in TABULAR else table
+
+    def replay(self, table: pl.DataFrame, seed: int) -> pl.DataFrame:
+        """Annotations of the logs that this seed gave, as Bhoj et al. make them.
+
+        Each episode starts again with another first action, drawn at random, and practice takes
+        over. The annotation is its undiscounted return.
+        """
+        rng, starts, tables = np.random.default_rng([seed, 2]), table.filter(step=0), []
+        for first, env, own in self.batches(self.episodes, seed):
+            logged = starts.slice(first, env.num_envs).select(*env.actions).to_numpy().T
+            other = np.ravel_multi_index(logged, tuple(env.actions.values()))
+            other = (other + rng.integers(1, env.n_actions, len(other))) % env.n_actions
+            again = log_episodes(env, _starting_with(other, self.practice(env), env, rng), own)
+            tables.append(again.with_columns(pl.col("episode") + first))
+        kept = pl.col("step", *env.actions).first()
+        episodes = pl.concat(tables).group_by("episode", maintain_order=True)
+        return episodes.agg(kept, value=pl.col("reward").sum())
 
     def annotate(
         self, table: pl.DataFrame, states: NDArray, discount: float, seed: int

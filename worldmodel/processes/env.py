@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from worldmodel.processes.tabular import TabularProcess
 
 Columns = dict[str, NDArray]
+PREDICTABLE = 0.95
 
 
 class ColumnEnv(VectorEnv):
@@ -75,6 +76,10 @@ class ColumnEnv(VectorEnv):
         return self._observe(), reward * running, terminated, truncated, {}
 
 
+def distractor_names(n: int) -> list[str]:
+    return [f"distractor_{i}" for i in range(n)]
+
+
 def _space(values: NDArray) -> spaces.Space:
     if np.issubdtype(values.dtype, np.integer):
         return spaces.Discrete(int(values.max()) + 1)
@@ -82,19 +87,30 @@ def _space(values: NDArray) -> spaces.Space:
 
 
 class TabularEnv(ColumnEnv):
-    def __init__(self, process: TabularProcess, num_envs: int) -> None:
+    """Its `distractors` are standard normal columns that nothing affects and that affect nothing.
+
+    Each is mostly the last value of the one before it, so predicting them takes capacity.
+    """
+
+    def __init__(self, process: TabularProcess, num_envs: int, distractors: int = 0) -> None:
+        self.names, self.noise = distractor_names(distractors), np.zeros((distractors, num_envs))
         columns = {name: _space(values) for name, values in process.observations.items()}
+        columns |= dict.fromkeys(self.names, spaces.Box(-np.inf, np.inf, (), np.float64))
         super().__init__(columns, process.actions, process.max_steps, num_envs, restart=True)
         self.process, self.state = process, np.zeros(num_envs, dtype=int)
 
     def _begin(self, fresh: NDArray) -> None:
         start = self.process.start
         self.state[fresh] = self.np_random.choice(len(start), fresh.sum(), p=start)
+        self.noise[:, fresh] = self.np_random.normal(size=(len(self.noise), fresh.sum()))
 
     def _advance(self, actions: NDArray, running: NDArray) -> tuple[NDArray, NDArray]:
         pair = self.state * self.n_actions + actions
         self.state = self.process.transitions.sample(pair, self.np_random)
+        passed_on = PREDICTABLE * np.roll(self.noise, 1, axis=0)
+        self.noise = self.np_random.normal(passed_on, (1 - PREDICTABLE**2) ** 0.5)
         return self.process.reward[self.state], self.process.terminal[self.state]
 
     def _observe(self) -> Columns:
-        return {name: values[self.state] for name, values in self.process.observations.items()}
+        own = {name: values[self.state] for name, values in self.process.observations.items()}
+        return own | dict(zip(self.names, self.noise.copy(), strict=True))

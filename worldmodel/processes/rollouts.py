@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from worldmodel.processes.env import ColumnEnv, Columns
+from worldmodel.processes.env import ColumnEnv, Columns, TabularEnv
 from worldmodel.processes.tabular import draw
 
 if TYPE_CHECKING:
@@ -46,18 +46,24 @@ def log_episodes(env: ColumnEnv, practice: Practice, seed: int) -> pl.DataFrame:
 def returns(env: ColumnEnv, policy: "Policy", discount: float, seed: int) -> NDArray:
     """The return of one episode in each environment, played through the deployed `act`.
 
-    It is NaN if the process cuts the episode before the policy's horizon.
+    It is NaN if the process cuts the episode before the policy's horizon. A tabular process
+    gives the optimal value less each step's regret, which has the same mean and far less noise.
     """
     obs, _ = env.reset(seed=seed)
     state = policy.start(env.num_envs, seed=seed)
     alive, total = np.arange(env.num_envs), np.zeros(env.num_envs)
+    if isinstance(env, TabularEnv):
+        best = env.process.action_values(None, discount)[-(policy.schema.horizon or 0) :]
+        total += best[0, env.state].max(1)
     for step in range(env.max_steps):
         advice, state = policy.act({name: values[alive] for name, values in obs.items()}, state)
         parts = [advice[name].astype(int) for name in env.actions]
         action = np.zeros(env.num_envs, dtype=int)
         action[alive] = np.ravel_multi_index(parts, tuple(env.actions.values()))
+        q = best[step, env.state[alive]] if isinstance(env, TabularEnv) else None
         obs, reward, terminated, truncated, _ = env.step(action)
-        total[alive] += discount**step * reward[alive]
+        earned = reward[alive] if q is None else q[np.arange(len(q)), action[alive]] - q.max(1)
+        total[alive] += discount**step * earned
         if step + 1 == policy.schema.horizon:
             break
         total[alive[truncated[alive]]] = np.nan

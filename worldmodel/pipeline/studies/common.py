@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
+from statistics import mean, stdev
 from typing import Any, NamedTuple, TypeVar
 
 import polars as pl
@@ -60,6 +61,12 @@ def gather(
             pool.shutdown(cancel_futures=True)
     records = [record for path in paths.values() for record in json.loads(path.read_text())]
     return pl.DataFrame(records, infer_schema_length=None)
+
+
+def spread(values: Sequence[float]) -> str:
+    """The mean over seeds, with their standard deviation and their number."""
+    deviation = f" ± {stdev(values):.3f} ({len(values)})" if len(values) > 1 else ""
+    return f"{mean(values):.3f}{deviation}"
 
 
 def markdown(table: pl.DataFrame) -> str:

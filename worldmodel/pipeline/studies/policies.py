@@ -4,18 +4,22 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import polars as pl
 from matplotlib.figure import Figure
 
 from worldmodel import saved
 from worldmodel.pipeline.config import Config, load_config
 from worldmodel.pipeline.runner import run_stages
-from worldmodel.pipeline.studies.common import QUIET, Options, Record, gather, publish
+from worldmodel.pipeline.studies.common import QUIET, Options, Record, gather, publish, spread
 from worldmodel.pipeline.truth import baselines, true_value
+from worldmodel.processes.env import distractor_names
 
 SEEDS = 5
 UNIFORM = {"process.random": 1.0}
+DISTRACTED = {
+    "process.distractors": 40,
+    "data.observations": [*load_config("sepsis", {}).data.observations, *distractor_names(40)],
+}
 SETUPS: dict[str, tuple[str, dict[str, Any]]] = {
     "sepsis-uniform": ("sepsis", UNIFORM),
     "sepsis": ("sepsis", {}),
@@ -26,11 +30,12 @@ SETUPS: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "icu-sepsis": ("icu-sepsis", {}),
     "gymic": ("gymic", {}),
+    "sepsis-distracted": ("sepsis", UNIFORM | DISTRACTED | {"model.width": 16, "model.memory": 8}),
     "sepsis-200": ("sepsis", {"process.episodes": 200}),
     "icu-sepsis-200": ("icu-sepsis", {"process.episodes": 200}),
     "gymic-200": ("gymic", {"process.episodes": 200}),
 }
-OURS = "worldmodel"
+OURS, BEFORE = "worldmodel", "before fine-tuning"
 
 
 class Job(NamedTuple):
@@ -55,7 +60,7 @@ def replicate(job: Job, options: Options) -> list[Record]:
     assert config.process
     with tempfile.TemporaryDirectory() as scratch:
         run_stages(config, folder := Path(scratch), "model")
-        for stage, label in (("controller", "before fine-tuning"), ("finetune", OURS)):
+        for stage, label in (("controller", BEFORE), ("finetune", OURS)):
             run_stages(config, folder, stage)
             values[label] = true_value(config, saved.load_run(folder).policy)["true_value"]
     if job.seed == 0:
@@ -68,20 +73,24 @@ def run(options: Options) -> str:
     # benchmarks/peers.py leaves the records of other libraries here.
     peers = [pl.read_json(path) for path in sorted(options.out.glob("peers/*.json"))]
     records = pl.concat([records, *peers], how="diagonal_relaxed")
-    text = publish(options.out, [tabulate(records)], {"values": figure(records)})
+    text = publish(options.out, [tabulate(records), gains(records)], {"values": figure(records)})
     return text if options.gymic else f"{text}\n\nGYMIC was left out. Add --gymic CHECKOUT."
-
-
-def _cell(values: list[float]) -> str:
-    spread = f" ± {np.std(values, ddof=1):.3f} ({len(values)})" if len(values) > 1 else ""
-    return f"{np.mean(values):.3f}{spread}"
 
 
 def tabulate(records: pl.DataFrame) -> pl.DataFrame:
     """The mean, the standard deviation and the number of seeds, for each policy on each logs."""
     cells = records.group_by("setup", "policy", maintain_order=True).agg("value")
-    text = pl.Series([_cell(values) for values in cells["value"].to_list()])
+    text = pl.Series([spread(values) for values in cells["value"].to_list()])
     return cells.with_columns(value=text).pivot("policy", index="setup").fill_null("")
+
+
+def gains(records: pl.DataFrame) -> pl.DataFrame:
+    """What fine-tuning adds, paired by seed."""
+    paired, gain = records.pivot("policy", index=["setup", "seed"]), pl.col(OURS) - pl.col(BEFORE)
+    return paired.group_by("setup", maintain_order=True).agg(
+        gain.mean().alias("gain from fine-tuning"),
+        (gain.std() / gain.count().sqrt()).alias("standard error"),
+    )
 
 
 def figure(records: pl.DataFrame) -> Figure:

@@ -1,0 +1,1 @@
+"""The parts of decision-focused fine-tuning, which `controllers.finetune` joins."""

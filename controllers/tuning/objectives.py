@@ -1,0 +1,131 @@
+"""Estimates of a policy's value on a batch of logged episodes, differentiable in the policy."""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from controllers.planning import Controller
+from evaluation import counterfactual
+from evaluation.annotations import Notes
+from evaluation.augmented import Augmented
+from evaluation.behaviour import behaviour, calibrate
+from evaluation.estimators import LARGEST_RATIO, Trajectories, cwpdis, effective_size, one_step_dr
+from evaluation.evidence import Evidence
+from evaluation.fqe import CriticValues, fit_q
+from worldmodel.beliefs import Beliefs
+from worldmodel.logs.episodes import Episodes
+from worldmodel.networks import Situation, pick, take
+
+ObjectiveName = Literal["dr", "wis", "c_pdis"]
+
+
+class Batch(NamedTuple):
+    """Whole episodes with B rows, as the controller sees them now."""
+
+    episodes: Episodes
+    rows: Tensor
+    now: Situation
+    q: Tensor
+    realised: Tensor
+    """[B] The reward plus the next value."""
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, controller: Controller, logs: Beliefs, episodes: Episodes) -> "Batch":
+        """`episodes.source` must hold their rows in `logs`."""
+        rows = episodes.source
+        now, after = take(logs.situation, rows), take(logs.situation, logs.following[rows])
+        later = (controller.rule(after) * controller.critic(after)).sum(-1)
+        realised = logs.reward[rows] + logs.discount * logs.goes_on[rows] * later
+        return cls(episodes, rows, now, controller.critic(now), realised)
+
+
+class Objective:
+    """The doubly robust gain over practice, summed over each episode's single steps."""
+
+    def __init__(self, logs: Beliefs) -> None:
+        self.logs = logs
+
+    def __call__(self, policy: Tensor, batch: Batch) -> Tensor:
+        episodes, q = batch.episodes, batch.q
+        propensity = self.logs.propensity[batch.rows].clamp(min=1 / LARGEST_RATIO)
+        gain = one_step_dr(
+            policy - batch.now.practice, q, episodes.action, propensity, batch.realised
+        )
+        # The rule already weighs the critic's opinion against the cost of departing from
+        # practice. Only what the logs add to that opinion should move the model.
+        gain = gain - ((policy - policy.detach()) * q).sum(-1)
+        return gain @ episodes.acted.to(gain.dtype) / len(episodes)
+
+
+class WeightedIS(Objective):
+    """CWPDIS, less `penalty` deviations of the return over the root of all steps' ESS."""
+
+    def __init__(self, logs: Beliefs, penalty: float) -> None:
+        super().__init__(logs)
+        self.penalty = penalty * logs.scale
+
+    def ratio(self, policy: Tensor, batch: Batch) -> Tensor:
+        """[B] Of the logged actions. Where none was recorded, the policy is taken to agree."""
+        episodes, propensity = batch.episodes, self.logs.propensity[batch.rows].clamp(min=1e-8)
+        ratio = pick(policy.double(), episodes.action).clamp(min=1e-30) / propensity
+        return torch.where(episodes.acted, ratio, 1.0)
+
+    def rewards(self, batch: Batch) -> Tensor:
+        """[E, T] A log that was cut also earns the value of what would have followed."""
+        episodes, logged = batch.episodes, self.logs.reward[batch.rows]
+        return episodes.pad(torch.where(episodes.is_last, batch.realised, logged).double())
+
+    def __call__(self, policy: Tensor, batch: Batch) -> Tensor:
+        log_ratio, reward = batch.episodes.pad(self.ratio(policy, batch).log()), self.rewards(batch)
+        x = Trajectories(log_ratio, reward, 0 * reward, 0 * reward, self.logs.discount)
+        running = batch.episodes.lengths[:, None] > torch.arange(reward.shape[1])
+        weight = x.log_weight.masked_fill(~running, -torch.inf).softmax(0)
+        return cwpdis(x) - self.penalty / effective_size(weight).sum().sqrt()
+
+
+class CounterfactualIS(WeightedIS):
+    """Self-normalised C-PDIS, with the same penalty on the ESS of whole episodes."""
+
+    def __init__(self, logs: Beliefs, penalty: float, augmented: Augmented | None) -> None:
+        super().__init__(logs, penalty)
+        self.augmented = augmented
+
+    def __call__(self, policy: Tensor, batch: Batch) -> Tensor:
+        episodes, rows, own = batch.episodes, batch.rows, self.ratio(policy, batch)
+        annotated = weights = torch.zeros_like(own)
+        if found := self.augmented:
+            values, action = found.values[rows], episodes.action.clamp(min=0)
+            weighing = policy.double(), found.behaviour[rows].clamp(min=1e-8), found.shares[rows]
+            own, annotated = counterfactual.step_terms(*weighing, action, values)
+            _, weights = counterfactual.step_terms(*weighing, action, values.isfinite().double())
+        ratio = episodes.pad(torch.where(episodes.acted, own, 1.0), 1.0)
+        annotated, weights = (episodes.pad(part * episodes.acted) for part in (annotated, weights))
+        returns = counterfactual.c_pdis_returns(
+            ratio, self.rewards(batch), annotated, self.logs.discount
+        )
+        weights = counterfactual.c_pdis_weights(ratio, weights)
+        total = weights.sum() + 1e-300
+        return returns.sum() / total - self.penalty / effective_size(weights / total + 1e-30).sqrt()
+
+
+@torch.no_grad()
+def objectives_for(
+    name: ObjectiveName, penalty: float, controller: Controller, notes: Notes | None
+) -> list[Objective]:
+    """The objective on the controller's training logs, and on its validation logs."""
+    train, validation = both = controller.imagination.logs, controller.validation
+    if name != "c_pdis":
+        return [Objective(logs) if name == "dr" else WeightedIS(logs, penalty) for logs in both]
+    if notes is None:
+        return [CounterfactualIS(logs, penalty, None) for logs in both]
+    # Annotations of logged practice become the policy's by the difference of their values.
+    logged_q = fit_q(CriticValues(controller.critic), train, [train.practice])
+    objectives = list[Objective]()
+    for logs in both:
+        (q, policy), chances = controller.read(logs), behaviour(logs, calibrate(validation))
+        found = Augmented(Evidence(logs, policy, chances, q, logs.apply(logged_q)[:, 0]), notes)
+        has_any = found.values.isfinite().any()
+        objectives.append(CounterfactualIS(logs, penalty, found if has_any else None))
+    return objectives
