@@ -56,11 +56,17 @@ class Earlier(NamedTuple):
         return mean_and_error(gain_by_step(*self, logs.apply(rule)), self.logs)
 
 
-def noise_level(logs: Beliefs, errors: Tensor) -> Tensor:
-    """[N] The typical size of the errors [N] in situations like each row's."""
-    inputs = logs.situation.belief[: len(errors)]
-    inputs, size = inputs - inputs.mean(0), errors.abs()
+def risk(logs: Beliefs, value: Tensor) -> Tensor:
+    """[N] How far the remaining return typically is from the `value` [N + E] of rows like each.
+
+    The noise of one step would not do. Before an outcome is known, what a step realises is only
+    the critic's own next value, so those steps look the surest and prove the least.
+    """
+    n, discount = logs.episodes.n_rows, logs.discount
+    errors = logs.reward + discount * logs.goes_on * value[logs.following] - value[:n]
+    inputs, size = logs.situation.belief[:n], logs.episodes.accumulate(errors, discount).abs()
     size = (size + 0.02 * size.mean() + 1e-12).log()
+    inputs = inputs - inputs.mean(0)
     fitted = (inputs @ ridge(inputs, size[:, None], penalty=1000.0))[:, 0].exp()
     return fitted + 0.05 * fitted.mean()
 
@@ -91,7 +97,7 @@ def restraint(
         return average_out(q, logs.practice, shape, columns)[0]
 
     usual = without(columns)
-    noise = noise_level(logs, realised - logs.logged(usual))
+    noise = risk(logs, usual[:, 0])
     shown = torch.stack(
         [borne_out(logs, q, realised, without([c]), noise) > SHOWN for c in columns]
     )

@@ -157,14 +157,16 @@ def test_noisy_states_and_shared_errors_count_for_less(untrained):
 
     def loss(_):
         shared, own = twice(size * torch.randn_like(size)), torch.randn(2 * len(size))
-        return untrained.critic_loss(shared + 0.2 * twice(size) * own, at)[0]
+        return untrained.critic_loss(shared + 0.3 * twice(size) * own, at)[0]
 
     minimise(loss, range(300), untrained.noise, 3e-2, 0.0)
+    variances = untrained.variances
     _, alike = untrained.critic_loss(torch.ones(2 * len(size)), at)
+    untrained.variances = variances
     assert alike[risky].mean() < 0.3 * alike[~risky].mean()
     _, opposed = untrained.critic_loss(torch.tensor([1.0, -1]).repeat(len(size)), at)
-    # A pair's mean has the variance 1 + 0.02, and half its difference 0.02.
-    assert (opposed / alike).square().mean() == pytest.approx(51, rel=0.15)
+    # A pair's mean has the variance 1 + 0.045, and half its difference 0.045.
+    assert (opposed / alike).square().mean() == pytest.approx(23.2, rel=0.15)
 
 
 def test_a_sure_effect_in_quiet_states_is_trusted_among_noisy_ones():

@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from toys import CLINIC, clinic_table, clinic_value, messy_logs, random_model, read
 
 import worldmodel
-from controllers import DoubleDQN
+from controllers import DoubleDQN, PolicyGradient
 from controllers.finetune import SOFTEN, FineTune
 from controllers.tuning import conditions
 from controllers.tuning.backup import backup
@@ -30,9 +30,9 @@ from worldmodel.pipeline.runner import run_stages
 from worldmodel.policy import Policy
 
 
-def untrained(logs, discount=0.9):
+def untrained(logs, discount=0.9, kind=DoubleDQN):
     """A controller and a model in which no weight is zero."""
-    model, controller = random_model(logs).requires_grad_(False), DoubleDQN(width=8)
+    model, controller = random_model(logs).requires_grad_(False), kind(width=8)
     beliefs = Beliefs.of(model, logs.episodes, discount)
     controller.prepare(model, beliefs, beliefs)
     with torch.no_grad():
@@ -272,3 +272,12 @@ def test_shrinkage_follows_the_size_of_local_effects(effect, lowest, highest):
         *[(effects[pair] + torch.randn(len(pair)), pair) for pair in pairs]
     )
     assert lowest <= chosen <= highest
+
+
+@pytest.mark.parametrize("gradient", ["backup", "unrolled", "identity", "woodbury"])
+def test_the_value_of_an_actor_reaches_the_model_and_not_the_planner(gradient):
+    model, controller, _ = untrained(messy_logs(), kind=PolicyGradient)
+    stage = prepared(FineTune(gradient=gradient), controller)
+    stage.measure(stage.objectives[0], next(stage.batches))[0].backward()
+    assert 0 < model.dynamics.action.weight.grad.norm() < torch.inf
+    assert all(weight.grad is None for weight in controller.parameters())

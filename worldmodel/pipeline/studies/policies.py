@@ -58,10 +58,11 @@ def jobs(options: Options) -> list[Job]:
 def replicate(job: Job, options: Options) -> list[Record]:
     config, values = config_of(job, options.gymic), {}
     assert config.process
+    table = config.process.simulate(job.seed)
     with tempfile.TemporaryDirectory() as scratch:
-        run_stages(config, folder := Path(scratch), "model")
+        run_stages(config, folder := Path(scratch), "model", frame=table)
         for stage, label in (("controller", BEFORE), ("finetune", OURS)):
-            run_stages(config, folder, stage)
+            run_stages(config, folder, stage, frame=table)
             values[label] = true_value(config, saved.load_run(folder).policy)["true_value"]
     if job.seed == 0:
         values = baselines(config.process) | values
