@@ -73,13 +73,8 @@ class FineTune(Stage):
         super().__init__(learning_rate, weight_decay=0.0)
         self.decision_weight, self.likelihood_weight = decision_weight, likelihood_weight
         self.batch_rows, self.objective, self.ess_penalty = batch_rows, objective, ess_penalty
-        self.gradient, self.condition, self.steps, self.damping = (
-            gradient,
-            condition,
-            steps,
-            damping,
-        )
-        self.refit = refit
+        self.gradient, self.condition, self.refit = gradient, condition, refit
+        self.steps, self.damping = steps, damping
 
     @torch.no_grad()
     def prepare(self, controller: Controller, earlier: Earlier, notes: Notes | None = None) -> None:
@@ -174,7 +169,7 @@ class FineTune(Stage):
             value, likelihood = self.measure(self.objectives[i], self.monitored[i])
             both = {f"objective/{split}": value.float(), f"likelihood/{split}": likelihood}
             self.log_dict(both, batch_size=1)
-        change, error = self.earlier.gain_of(self.controller.validation, self.controller.rule)
+        change, error = self.earlier.gain_of(self.controller.rule)
         return self.controller.validate() | {"change": change, "change_error": error}
 
     def on_train_end(self) -> None:
@@ -184,7 +179,7 @@ class FineTune(Stage):
         controller.settle()
         # A column that has passed its check does not sit it again, to fail it by chance.
         controller.rule.left &= self.doubted
-        change, error = map(float, self.earlier.gain_of(controller.validation, controller.rule))
+        change, error = map(float, self.earlier.gain_of(controller.rule))
         # Validation is too noisy to confirm a small gain, so only a sign of harm undoes the work.
         self.outcome: dict[str, Any] = {
             "kept": change >= -ONE_SIDED_5_PERCENT * error,

@@ -41,19 +41,29 @@ def gain_by_step(logs: Beliefs, q: Tensor, policy: Tensor, other: Tensor) -> Ten
 
 
 class Earlier(NamedTuple):
-    """A controller before fine-tuning, with its values and policy on the validation logs."""
+    """The policy before fine-tuning, and a critic to compare it with later ones.
+
+    That critic never sees the decision gradient, since one that it led astray would approve.
+    """
 
     logs: Beliefs
     q: Tensor
+    follows: Tensor
+    """[N + E, A] The policy that q values."""
     policy: Tensor
 
-    @torch.no_grad()
-    def gain_of(self, logs: Beliefs, rule: Rule) -> tuple[Tensor, Tensor]:
-        """A later rule's gain and its standard error. `logs` are the same, as its model sees them.
+    @classmethod
+    def of(cls, logs: Beliefs, q: Tensor, policy: Tensor) -> "Earlier":
+        return cls(logs, q, policy, policy)
 
-        The earlier critic is the judge, since one that had been led astray would approve.
-        """
-        return mean_and_error(gain_by_step(*self, logs.apply(rule)), self.logs)
+    @torch.no_grad()
+    def gain_of(self, rule: Rule) -> tuple[Tensor, Tensor]:
+        """A later rule's gain on the validation logs, and its standard error."""
+        later, earlier = (
+            gain_by_step(self.logs, self.q, self.follows, policy)
+            for policy in (self.logs.apply(rule), self.policy)
+        )
+        return mean_and_error(later - earlier, self.logs)
 
 
 def risk(logs: Beliefs, value: Tensor) -> Tensor:

@@ -43,7 +43,7 @@ def untrained(logs, discount=0.9, kind=DoubleDQN):
 
 def prepared(stage, controller):
     stage.prepare(
-        controller, Earlier(controller.validation, *controller.read(controller.validation))
+        controller, Earlier.of(controller.validation, *controller.read(controller.validation))
     )
     return stage
 
@@ -209,6 +209,9 @@ def test_before_and_after_are_reported_and_both_splits_are_logged(clinic_run):
     assert tuning["after"]["value"] == clinic_run.results["policy"]["value"]
     assert tuning["before"]["low"] < 0.8 < tuning["before"]["high"]
     assert tuning["after"]["prediction"] == pytest.approx(tuning["before"]["prediction"], rel=0.05)
+    assert tuning["before"]["prediction"] == pytest.approx(
+        clinic_run.results["prediction"]["model"]
+    )
     assert "<td>Before</td>" in page
     board = EventAccumulator(str(clinic_run.path / "tensorboard/finetune/version_0")).Reload()
     train, validation = (board.Scalars(f"objective/{n}")[-1].value for n in ("train", "validation"))

@@ -14,7 +14,7 @@ CLEAR = 3.0
 """Standard errors on the validation logs."""
 MATERIAL = 0.002
 """The least share of a target's variance that counts."""
-UPDATES, BATCH_ROWS, SPARSITY = 800, 512, 2e-3
+UPDATES, BATCH_ROWS, SPARSITY = 800, 512, 5e-4
 
 
 @torch.no_grad()

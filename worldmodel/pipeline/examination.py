@@ -114,6 +114,7 @@ def examine(
     )
     results["estimates"]["model"] = without_interval(imagined)
     results["test"]["reads"] = test_reads
+    torch.manual_seed(config.seed or 0)
     diagnostics = diagnose(model, logs.split("train"), test)
     forecasts = diagnostics.forecasts
     results |= {
@@ -139,8 +140,9 @@ def _tuning(
     assert run.tuning
 
     def error(model: WorldModel) -> float | None:
-        with torch.random.fork_rng([]):  # Both models start from the same rows.
-            found = forecast(model, logs.split("train"), Beliefs.of(model, test, config.discount))
+        seen = Beliefs.of(model, test, config.discount)
+        torch.manual_seed(config.seed or 0)  # Every forecast in a report starts from the same rows.
+        found = forecast(model, logs.split("train"), seen)
         return found.overall()["model"] if found else None
 
     def target(seen: Beliefs) -> Tensor:

@@ -105,12 +105,16 @@ class Stages:
 
     def finetune(self, scratch: Path) -> None:
         fitting, controller = self.fittings.pop("finetune"), self._planner()
-        earlier = Earlier(controller.validation, *controller.read(controller.validation))
+        earlier = Earlier.of(controller.validation, *controller.read(controller.validation))
         focus = None
         if fitting.module.refit and (relevant := relevant_columns(controller)) is not None:
             focus = [f.name for f in compress(self.logs.schema.observed, relevant)]
             log.info("Fitting the model again, on the columns that matter: %s", ", ".join(focus))
             controller = self._refitted(relevant)
+            # The first critic was just shown to be wrong, so the new one compares the two.
+            earlier = Earlier(
+                controller.validation, *controller.read(controller.validation), earlier.policy
+            )
         fitting.module.prepare(controller, earlier, notes_of(self.config, self.logs, False))
         fitting.fit()
         folder, outcome = scratch / "finetune", fitting.module.outcome
