@@ -1,5 +1,4 @@
 import copy
-import json
 import shutil
 from dataclasses import replace
 
@@ -259,7 +258,7 @@ def test_a_small_model_is_fitted_again_on_the_columns_that_matter(tmp_path):
         advice, _ = policy.act(table.gather_every(2).to_dict(), policy.start(n))
         return (advice["dose"] == wound).mean()
 
-    assert json.loads((tmp_path / "finetune/outcome.json").read_text())["focus"] == ["wound"]
+    assert run.tuning["focus"] == ["wound"]
     before, after = value(saved.load_run(tmp_path, "controller").policy), value(run.policy)
     assert before < 0.6
     assert after > (1 + before) / 2

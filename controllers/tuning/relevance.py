@@ -14,6 +14,8 @@ CLEAR = 3.0
 """Standard errors on the validation logs."""
 MATERIAL = 0.002
 """The least share of a target's variance that counts."""
+SLIGHT = 0.005
+"""Of the most important column's importance."""
 UPDATES, BATCH_ROWS, SPARSITY = 800, 512, 5e-4
 
 
@@ -51,20 +53,23 @@ def relevant_columns(controller: Controller) -> Tensor | None:
     seen, wanted = examples(logs)
     wanted, errors = wanted / unit, (probe(seen) - wanted / unit).square()
 
-    def is_clear(gain: Tensor) -> bool:
+    def if_clear(gain: Tensor) -> Tensor:
+        """The mean of gains [N], or zero if it could be chance."""
         mean, error = mean_and_error(gain, logs)
-        return bool(mean > CLEAR * error and gain.mean() > MATERIAL)
+        return gain.mean() * (mean > CLEAR * error)
 
-    if not is_clear(wanted[:, 1].square() - errors[:, 1]):
+    if not if_clear(wanted[:, 1].square() - errors[:, 1]) > MATERIAL:
         return None
     first, shuffled = probe[0](seen), seen[torch.randperm(len(seen))]
 
-    def matters(column: int) -> bool:
+    def importance(column: int) -> Tensor:
         slots = (layout.column == column).nonzero()[:, 0]
         changed = torch.addmm(first, shuffled[:, slots] - seen[:, slots], reads[:, slots].T)
-        return is_clear((probe[1:](changed)[:, 0] - wanted[:, 0]).square() - errors[:, 0])
+        return if_clear((probe[1:](changed)[:, 0] - wanted[:, 0]).square() - errors[:, 0])
 
-    relevant = torch.tensor([matters(column) for column in range(n_observed)])
+    found = torch.stack([importance(column) for column in range(n_observed)])
+    # The critic's own mistakes lend a little importance, and one such column spoils the prototypes.
+    relevant = found > (SLIGHT * found.max()).clamp(min=MATERIAL)
     # The masks decide what can be chosen, whatever they are worth.
     relevant |= model.schema.needs[:n_observed].any(1)
     return relevant if 0 < relevant.sum() <= n_observed / 2 else None
