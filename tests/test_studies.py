@@ -24,7 +24,7 @@ def test_the_paper_study_shares_its_first_stages_and_draws_its_figures(tmp_path,
     monkeypatch.setattr(online, "UPDATES", 2)
     text = paper.run(Options(tmp_path, seeds=1, workers=None, gymic=None))
     assert stages == ["model", "controller", "finetune", "finetune"]
-    assert all(row in text for row in ("Online DDQN", "N(2, 1)", "-0.716", "normalised"))
+    assert all(row in text for row in ("Online DDQN", "N(2, 1)", "-0.716", "counterfactual"))
     assert len(list(tmp_path.glob("spread-*.png"))) == 2
 
 

@@ -119,7 +119,6 @@ def estimates(config: Config, table: pl.DataFrame, run: saved.Run) -> dict[str, 
     found = {
         "weighted": cwpdis(evidence.trajectories(limited=False), counts),
         "counterfactual": weighted_mean(augmented.returns(), None, counts),
-        "normalised": counts @ augmented.returns() / (counts @ augmented.weights),
     }
     return {name: values[values.isfinite()].tolist() for name, values in found.items()}
 

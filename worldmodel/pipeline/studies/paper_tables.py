@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from worldmodel.pipeline.studies.common import spread
 
 FIRST_FIGURE = ["wis", "cf-0", "cf-2000", "bias+2"]
-ESTIMATORS = ["weighted", "counterfactual", "normalised"]
+ESTIMATORS = ["weighted", "counterfactual"]
 VALUES = pl.col("value").map_elements(spread, return_dtype=pl.String)
 
 
@@ -32,8 +32,8 @@ def _errors(records: pl.DataFrame) -> pl.DataFrame:
 
 
 def _boxes(records: pl.DataFrame, by: str, label: str) -> Figure:
-    """The first seed's draws of the estimator that each set-up trained on, and the true value."""
-    own = pl.when(pl.col("setup") == "wis").then("weighted").otherwise("normalised")
+    """The first seed's draws of each set-up's kind of estimator, and the true value."""
+    own = pl.when(pl.col("setup") == "wis").then("weighted").otherwise("counterfactual")
     rows = records.filter(pl.col("seed") == 0).with_columns(draws=own)
     drawn = Figure(figsize=(8, 3.5), layout="constrained")
     axes = drawn.subplots()
