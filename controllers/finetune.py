@@ -85,6 +85,7 @@ class FineTune(Stage):
         self.updates_per_epoch = controller.updates_per_epoch
         self.batches = shuffled(_numbered(train.episodes), self.batch_rows)
 
+        self.trust = controller.rule.trust.clone()
         self.doubted = controller.rule.left | (controller.rule.trust < 1)
         controller.unsettle()
         self.objectives = objectives_for(self.objective, self.ess_penalty, controller, notes)
@@ -177,8 +178,9 @@ class FineTune(Stage):
         self.dynamics.requires_grad_(False)
         controller = self.controller
         controller.settle()
-        # A column that has passed its check does not sit it again, to fail it by chance.
+        # What has passed its check does not sit it again, to fail it by chance.
         controller.rule.left &= self.doubted
+        controller.rule.trust.clamp_(min=self.trust)
         change, error = map(float, self.earlier.gain_of(controller.rule))
         # Validation is too noisy to confirm a small gain, so only a sign of harm undoes the work.
         self.outcome: dict[str, Any] = {

@@ -80,6 +80,12 @@ class Augmented:
         """[E] They average 1 unless the chance of each annotation was misjudged."""
         return counterfactual.c_pdis_weights(*self._terms(self.values.isfinite().double()))
 
+    def normalised(self, counts: Tensor | None = None) -> Tensor:
+        """C-PDIS with each step's weights divided by their total."""
+        x = self.reweighted(self.evidence.trajectories(limited=False))
+        values, ratios = (self._terms(v)[1] for v in (self.values, self.values.isfinite().double()))
+        return counterfactual.weighted_c_pdis(x, values, ratios, counts)
+
     def reweighted(self, x: Trajectories) -> Trajectories:
         """The same episodes, with the logged actions' augmented ratios."""
         return replace(x, log_ratio=self._terms(self.shares)[0].log())

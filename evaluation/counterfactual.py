@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from evaluation.estimators import Trajectories, weighted_mean
 from worldmodel.networks import pick
 
 
@@ -74,3 +75,21 @@ def c_pdis_returns(ratio: Tensor, reward: Tensor, annotated: Tensor, discount: f
 def c_pdis_weights(ratio: Tensor, annotated_ratio: Tensor) -> Tensor:
     """[B] Each episode's total weight, from the sum [B, T] of its annotated actions' ratios."""
     return c_pdis_returns(ratio, torch.zeros_like(ratio), annotated_ratio, 1.0) + ratio.prod(dim=1)
+
+
+def weighted_c_pdis(
+    x: Trajectories, annotated: Tensor, annotated_ratio: Tensor, counts: Tensor | None = None
+) -> Tensor:
+    """C-PDIS, self-normalised step by step. `x` holds the logged actions' augmented ratios.
+
+    The weight that reaches a step is divided between the logged actions and the annotations, and
+    only the first part goes on. Without annotations this is CWPDIS; with all of them, C*-PDIS.
+    """
+    reaching, ratio = F.pad(x.relative_weight[:, :-1], (1, 0), value=1.0), x.log_ratio.exp()
+    goes_on, leaves, earned = (
+        weighted_mean(part, reaching, counts)
+        for part in (ratio, annotated_ratio, ratio * x.reward + annotated)
+    )
+    total = goes_on + leaves
+    reach = F.pad((goes_on / total).cumprod(-1)[..., :-1], (1, 0), value=1.0)
+    return (reach * earned / total) @ x.discounts

@@ -113,6 +113,18 @@ def test_long_episodes_do_not_overflow_and_no_weight_is_no_estimate():
         assert ESTIMATORS[name](Trajectories(-torch.inf * ones, ones, ones, ones, 1.0)).isnan()
 
 
+def test_normalised_c_pdis_shares_each_steps_weight_with_its_annotations():
+    ratio, reward, annotated_ratio = torch.tensor(
+        [[[0.5, 2.0], [1.5, 1e-3]], [[1.0, 2.0], [0.0, 4.0]], [[2.0, 0.0], [0.0, 0.0]]]
+    )
+    x = Trajectories(ratio.log(), reward, 0 * reward, 0 * reward, 0.5)
+    # Half of the first step's weight of 4 is an annotation of 10. The other half goes on.
+    later = (1.0 * 2 + 1.5e-3 * 4) / 1.0015
+    found = cf.weighted_c_pdis(x, 10 * annotated_ratio, annotated_ratio)
+    assert found.item() == pytest.approx((0.5 * 1 + 2 * 10) / 4 + 0.5 * 0.5 * later)
+    assert cf.weighted_c_pdis(x, 0 * reward, 0 * reward) == pytest.approx(ESTIMATORS["cwpdis"](x))
+
+
 def test_capped_weights_by_hand():
     """Of four episodes, the first has weights 8, 1, 3 and then 0. The cap is 2."""
     ratio, zeros = torch.ones(4, 4), torch.zeros(4, 4)

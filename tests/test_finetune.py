@@ -14,7 +14,7 @@ from controllers import DoubleDQN, PolicyGradient
 from controllers.finetune import SOFTEN, FineTune
 from controllers.tuning import conditions
 from controllers.tuning.backup import backup
-from controllers.tuning.objectives import Batch, CounterfactualIS, WeightedIS, objectives_for
+from controllers.tuning.objectives import Batch, WeightedIS, objectives_for
 from controllers.tuning.shrinkage import choose_pseudo_count
 from controllers.validation import Earlier
 from evaluation.annotations import Notes
@@ -111,14 +111,12 @@ def two_episodes():
     return controller, beliefs, batch, torch.tensor([[0.25, 0.75]] * 3)
 
 
-def test_the_importance_sampling_objectives_have_their_exact_values(two_episodes):
+def test_the_importance_sampling_objective_has_its_exact_value(two_episodes):
     _, logs, batch, policy = two_episodes
     # The weights are 1/2 then 3/4, and 3/2.
     weighted = (0.5 * 1 + 1.5 * 4) / 2 + 0.5 * (0.75 * 2) / 2.25
     penalty = logs.scale / (2**2 / (0.5**2 + 1.5**2) + 1) ** 0.5
     assert WeightedIS(logs, 2.0)(policy, batch) == pytest.approx(weighted - 2 * penalty)
-    plain = (0.5 * 1 + 0.5 * 0.75 * 2 + 1.5 * 4) / 2.25
-    assert CounterfactualIS(logs, 0.0, None)(policy, batch) == pytest.approx(plain)
 
 
 def test_with_every_action_annotated_the_objective_needs_no_propensity(two_episodes):
@@ -168,7 +166,7 @@ def test_the_value_gradient_alone_repairs_a_model_that_is_blind_to_actions(blind
         for gradient in ("unrolled", "identity", "woodbury")
         for condition in ("bellman", "policy_gradient")
     ]
-    + [("wis", "backup", None), ("c_pdis", "backup", None)],
+    + [("wis", "backup", None)],
 )
 def test_every_gradient_and_objective_agrees_on_what_the_model_lacks(
     blind, objective, gradient, condition

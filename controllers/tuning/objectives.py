@@ -10,7 +10,7 @@ from evaluation import counterfactual
 from evaluation.annotations import Notes
 from evaluation.augmented import Augmented
 from evaluation.behaviour import behaviour, calibrate
-from evaluation.estimators import LARGEST_RATIO, Trajectories, cwpdis, effective_size, one_step_dr
+from evaluation.estimators import LARGEST_RATIO, Trajectories, effective_size, one_step_dr
 from evaluation.evidence import Evidence
 from evaluation.fqe import CriticValues, fit_q
 from worldmodel.beliefs import Beliefs
@@ -60,54 +60,41 @@ class Objective:
 
 
 class WeightedIS(Objective):
-    """CWPDIS, less `penalty` deviations of the return over the root of all steps' ESS."""
+    """CWPDIS, less `penalty` deviations of the return over the root of all steps' ESS.
 
-    def __init__(self, logs: Beliefs, penalty: float) -> None:
+    With annotations it is C-PDIS, normalised in the same way.
+    """
+
+    def __init__(self, logs: Beliefs, penalty: float, augmented: Augmented | None = None) -> None:
         super().__init__(logs)
-        self.penalty = penalty * logs.scale
+        self.penalty, self.augmented = penalty * logs.scale, augmented
 
-    def ratio(self, policy: Tensor, batch: Batch) -> Tensor:
-        """[B] Of the logged actions. Where none was recorded, the policy is taken to agree."""
-        episodes, propensity = batch.episodes, self.logs.propensity[batch.rows].clamp(min=1e-8)
-        ratio = pick(policy.double(), episodes.action).clamp(min=1e-30) / propensity
-        return torch.where(episodes.acted, ratio, 1.0)
-
-    def rewards(self, batch: Batch) -> Tensor:
-        """[E, T] A log that was cut also earns the value of what would have followed."""
-        episodes, logged = batch.episodes, self.logs.reward[batch.rows]
-        return episodes.pad(torch.where(episodes.is_last, batch.realised, logged).double())
-
-    def __call__(self, policy: Tensor, batch: Batch) -> Tensor:
-        log_ratio, reward = batch.episodes.pad(self.ratio(policy, batch).log()), self.rewards(batch)
-        x = Trajectories(log_ratio, reward, 0 * reward, 0 * reward, self.logs.discount)
-        running = batch.episodes.lengths[:, None] > torch.arange(reward.shape[1])
-        weight = x.log_weight.masked_fill(~running, -torch.inf).softmax(0)
-        return cwpdis(x) - self.penalty / effective_size(weight).sum().sqrt()
-
-
-class CounterfactualIS(WeightedIS):
-    """Self-normalised C-PDIS, with the same penalty on the ESS of whole episodes."""
-
-    def __init__(self, logs: Beliefs, penalty: float, augmented: Augmented | None) -> None:
-        super().__init__(logs, penalty)
-        self.augmented = augmented
+    def terms(self, policy: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """[B] each: the logged action's ratio, the weighted annotations, and their ratios."""
+        rows, action = batch.rows, batch.episodes.action.clamp(min=0)
+        if (found := self.augmented) is None:
+            ratio = pick(policy, action) / self.logs.propensity[rows].clamp(min=1e-8)
+            return ratio, 0 * ratio, 0 * ratio
+        values = found.values[rows]
+        weighing = policy, found.behaviour[rows].clamp(min=1e-8), found.shares[rows], action
+        ratio, annotated = counterfactual.step_terms(*weighing, values)
+        return ratio, annotated, counterfactual.step_terms(*weighing, values.isfinite().double())[1]
 
     def __call__(self, policy: Tensor, batch: Batch) -> Tensor:
-        episodes, rows, own = batch.episodes, batch.rows, self.ratio(policy, batch)
-        annotated = weights = torch.zeros_like(own)
-        if found := self.augmented:
-            values, action = found.values[rows], episodes.action.clamp(min=0)
-            weighing = policy.double(), found.behaviour[rows].clamp(min=1e-8), found.shares[rows]
-            own, annotated = counterfactual.step_terms(*weighing, action, values)
-            _, weights = counterfactual.step_terms(*weighing, action, values.isfinite().double())
-        ratio = episodes.pad(torch.where(episodes.acted, own, 1.0), 1.0)
-        annotated, weights = (episodes.pad(part * episodes.acted) for part in (annotated, weights))
-        returns = counterfactual.c_pdis_returns(
-            ratio, self.rewards(batch), annotated, self.logs.discount
+        episodes, (ratio, *annotations) = batch.episodes, self.terms(policy.double(), batch)
+        # Where no action was recorded, the policy is taken to agree with it.
+        log_ratio, annotated, annotated_ratio = (
+            episodes.pad(part * episodes.acted)
+            for part in (ratio.clamp(min=1e-30).log(), *annotations)
         )
-        weights = counterfactual.c_pdis_weights(ratio, weights)
-        total = weights.sum() + 1e-300
-        return returns.sum() / total - self.penalty / effective_size(weights / total + 1e-30).sqrt()
+        # A log that was cut also earns the value of what would have followed.
+        earned = torch.where(episodes.is_last, batch.realised, self.logs.reward[batch.rows])
+        reward = episodes.pad(earned.double())
+        x = Trajectories(log_ratio, reward, 0 * reward, 0 * reward, self.logs.discount)
+        running = episodes.lengths[:, None] > torch.arange(reward.shape[1])
+        weight = x.log_weight.masked_fill(~running, -torch.inf).softmax(0)
+        value = counterfactual.weighted_c_pdis(x, annotated, annotated_ratio)
+        return value - self.penalty / effective_size(weight).sum().sqrt()
 
 
 @torch.no_grad()
@@ -116,10 +103,8 @@ def objectives_for(
 ) -> list[Objective]:
     """The objective on the controller's training logs, and on its validation logs."""
     train, validation = both = controller.imagination.logs, controller.validation
-    if name != "c_pdis":
+    if name != "c_pdis" or notes is None:
         return [Objective(logs) if name == "dr" else WeightedIS(logs, penalty) for logs in both]
-    if notes is None:
-        return [CounterfactualIS(logs, penalty, None) for logs in both]
     # Annotations of logged practice become the policy's by the difference of their values.
     logged_q = fit_q(CriticValues(controller.critic), train, [train.practice])
     objectives = list[Objective]()
@@ -127,5 +112,5 @@ def objectives_for(
         (q, policy), chances = controller.read(logs), behaviour(logs, calibrate(validation))
         found = Augmented(Evidence(logs, policy, chances, q, logs.apply(logged_q)[:, 0]), notes)
         has_any = found.values.isfinite().any()
-        objectives.append(CounterfactualIS(logs, penalty, found if has_any else None))
+        objectives.append(WeightedIS(logs, penalty, found if has_any else None))
     return objectives

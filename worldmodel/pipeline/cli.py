@@ -15,6 +15,7 @@ STAGE_COMMANDS = {
     "finetune": ("finetune", "fine-tune the world model for the decision"),
     "evaluate": ("evaluate", "judge the controller on the test split, and draw the report"),
 }
+STUDIES = ["calibration", "objectives", "paper", "policies", "width"]
 CONFIG_HELP = "a YAML file, or a preset: sepsis, icu-sepsis, gymic or gymic-grid"
 OVERRIDES = "Any config key can be set here too, as in --data.path=stays.csv."
 
@@ -59,7 +60,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     summary = "measure the product against known truth, over many seeds"
     study = commands.add_parser("study", help=summary, description=summary)
-    study.add_argument("name", choices=["calibration", "paper", "policies", "width"])
+    study.add_argument("name", choices=STUDIES)
     study.add_argument("--out", type=Path, required=True, metavar="DIR", help="resumes if stopped")
     study.add_argument("--seeds", type=int, metavar="N", help="default: the study's own")
     study.add_argument("--workers", type=int, metavar="N", help="default: one for each core")

@@ -51,7 +51,6 @@ def _counterfactual(label: str, annotated: float, bias: float | None = None) -> 
 COMPARED = {
     "two-stage": Setup("No fine-tuning", "controller", {}),
     "wis": Setup("Weighted IS", "finetune", {"finetune.objective": "wis"}),
-    "cf-0": _counterfactual("Counterfactual IS, no annotations", 0),
     "cf-2000": _counterfactual("Counterfactual IS, perfect", 0.1),
     "bias+2": _counterfactual("Counterfactual IS, N(2, 1)", 0.1, 2),
     "dr": Setup("Doubly robust (the default)", "finetune", {}),
@@ -119,6 +118,7 @@ def estimates(config: Config, table: pl.DataFrame, run: saved.Run) -> dict[str, 
     found = {
         "weighted": cwpdis(evidence.trajectories(limited=False), counts),
         "counterfactual": weighted_mean(augmented.returns(), None, counts),
+        "weighted counterfactual": augmented.normalised(counts),
     }
     return {name: values[values.isfinite()].tolist() for name, values in found.items()}
 
@@ -164,6 +164,9 @@ def run(options: Options) -> str:
     jobs = [Job(process, setup, seed) for setup in COMPARED for seed in seeds]
     jobs += [Job(process, setup, seed) for seed in seeds[:SWEPT_SEEDS] for setup in SWEPT]
     records = gather(replicate, jobs, options)
+    # Without annotations the two objectives are one function, so one run serves both rows.
+    same = {"setup": pl.lit("cf-0"), "policy": pl.lit("Counterfactual IS, no annotations")}
+    records = pl.concat([records, records.filter(setup="wis").with_columns(**same)])
     if options.gymic:
         # The same jobs as in `study policies`, whose records are reused if it shares the folder.
         others = gather(policies.replicate, [policies.Job("gymic", s) for s in seeds], options)

@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from worldmodel.pipeline.studies.common import spread
 
 FIRST_FIGURE = ["wis", "cf-0", "cf-2000", "bias+2"]
-ESTIMATORS = ["weighted", "counterfactual"]
+ESTIMATORS = ["weighted", "counterfactual", "weighted counterfactual"]
 VALUES = pl.col("value").map_elements(spread, return_dtype=pl.String)
 
 

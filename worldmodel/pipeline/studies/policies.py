@@ -55,18 +55,25 @@ def jobs(options: Options) -> list[Job]:
     return [Job(setup, seed) for seed in range(options.seeds or SEEDS) for setup in setups]
 
 
-def replicate(job: Job, options: Options) -> list[Record]:
-    config, values = config_of(job, options.gymic), {}
+def score(job: Job, options: Options, objectives: dict[str, str]) -> list[Record]:
+    """The true value before fine-tuning, and after it by each of these labelled objectives."""
+    config = config_of(job, options.gymic)
     assert config.process
-    table = config.process.simulate(job.seed)
+    table, values = config.process.simulate(job.seed), {}
     with tempfile.TemporaryDirectory() as scratch:
         run_stages(config, folder := Path(scratch), "model", frame=table)
-        for stage, label in (("controller", BEFORE), ("finetune", OURS)):
-            run_stages(config, folder, stage, frame=table)
+        for label, objective in {BEFORE: "dr", **objectives}.items():
+            config.finetune["objective"] = objective
+            stage = "controller" if label == BEFORE else "finetune"
+            run_stages(config, folder, stage, overwrite=True, frame=table)
             values[label] = true_value(config, saved.load_run(folder).policy)["true_value"]
     if job.seed == 0:
         values = baselines(config.process) | values
     return [job._asdict() | {"policy": name, "value": value} for name, value in values.items()]
+
+
+def replicate(job: Job, options: Options) -> list[Record]:
+    return score(job, options, {OURS: "dr"})
 
 
 def run(options: Options) -> str:
