@@ -2,45 +2,40 @@
 
 import copy
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from controllers.audit import Audit, Demands
+from controllers.imagination import Imagination, exploring
+from controllers.lagrangian import Lagrangian
+from controllers.transition import Transition
 from controllers.validation import gain_by_step, mean_and_error, restraint
 from worldmodel.beliefs import Beliefs
 from worldmodel.dynamics.model import WorldModel
-from worldmodel.networks import ActionValues, Situation, pick
+from worldmodel.networks import ActionValues, pick
 from worldmodel.rule import Rule
+from worldmodel.simulator import Simulator
 from worldmodel.training import Metrics, Stage, follow
 
 TARGET_RATE = 0.05
+COST_WIDTH, COST_POPULATION = 64, 256
 CLEARLY_BETTER = 2.0
 """Standard errors by which an earlier checkpoint must beat the last one to replace it."""
-
-
-class Transition(NamedTuple):
-    """B steps, imagined or logged."""
-
-    now: Situation
-    action: Tensor
-    reward: Tensor
-    carry: Tensor
-    """The weight of the next value: the discount times the chance of going on."""
-    next: Situation
-    restarted: Tensor
-    """True where the next batch does not go on from `next`."""
 
 
 class BaseController(Stage):
     """Trains `rule` and `critic`. A subclass gives `loss`.
 
     Validation logs then choose the checkpoint, and how far the rule may depart from practice.
+    Whatever the subclass, limits are kept by a `Lagrangian` on imagined steps.
     """
 
     EPOCHS = 12
     rule: Rule
     critic: ActionValues
+    demands = Demands()
+    """Set before `prepare`."""
 
     def __init__(self, width: int, caution: float, learning_rate: float) -> None:
         super().__init__(learning_rate, weight_decay=0.01)
@@ -69,8 +64,41 @@ class BaseController(Stage):
         evidence = max(4 * math.sqrt(len(episodes)), len(episodes) / 10)
         temperature = self.caution * train.robust_scale / evidence
         rare = min(episodes.n_rows**-0.5, 0.25 / n_actions)
-        self.rule = Rule(self.actor(), model.schema.action_shape, temperature, rare)
-        self.updates_per_epoch = min(200, 30 + episodes.n_rows // 200)
+        audit = Audit(model, train, validation, self.demands)
+        sizes = model.encoder.belief_size, model.sizes.prototypes, n_actions, COST_WIDTH
+        costs = [ActionValues(*sizes, scale=scale) for scale in audit.scale.tolist()]
+        for cost in costs:
+            cost.table.requires_grad_(False)
+        self.rule = Rule(self.actor(), model.schema.action_shape, temperature, rare, costs)
+        self.updates_per_epoch, self.updates = min(200, 30 + episodes.n_rows // 200), 0
+        self.lagrangian = Lagrangian(self.rule, audit, self.imagine)
+        self.scouts = Imagination(Simulator(model), train, COST_POPULATION, 10.0, pessimism=0.0)
+
+    @torch.no_grad()
+    def imagine(self) -> Transition:
+        """Fresh imagined steps, for the critics of the costs."""
+        now = self.scouts.situation
+        return self.scouts.step(self.scouts.choose(exploring(self.rule(now), now)))
+
+    def latest_imagined(self) -> Transition:
+        """The same, or those that `loss` has just made."""
+        return self.imagine()
+
+    def steer(self) -> None:
+        """Before each update: adjust the prices, often while a limit binds and else seldom."""
+        lagrangian, epoch = self.lagrangian, self.updates_per_epoch
+        lagrangian.watch(self.rule.price > 0, updates=0)
+        often = lagrangian.targets or self.demands.constraints
+        if lagrangian.audit.names and self.updates % (epoch // 2 if often else 2 * epoch) == 0:
+            lagrangian.adjust(updates=epoch)
+
+    def whole_loss(self) -> tuple[Tensor, Metrics]:
+        self.updates += 1
+        self.steer()
+        (loss, metrics), lagrangian = self.loss(), self.lagrangian
+        if lagrangian.targets:
+            loss = loss + lagrangian.loss(self.latest_imagined(), list(lagrangian.targets))
+        return loss, metrics | lagrangian.metrics
 
     def next_value(self, batch: Transition) -> Tensor:
         """[B] The rule chooses the next action, and the target network values it."""
@@ -109,7 +137,10 @@ class BaseController(Stage):
         """Go back to an earlier checkpoint if it is clearly better on the validation logs.
 
         Their noise exceeds most differences, so the highest score alone would choose at random.
+        Under a price none is tried, since one that spent more would look better.
         """
+        if self.lagrangian.targets:
+            self.checkpoints.clear()
         logs, last = self.validation, self.read(self.validation)
         best, widest = copy.deepcopy(self.state_dict()), 0.0
         while self.checkpoints:
@@ -124,7 +155,15 @@ class BaseController(Stage):
         logs, rule = self.validation, self.rule
         rule.trust, rule.left = restraint(logs, *self.read(logs), rule.action_shape)
 
+    def keep_limits(self) -> None:
+        """Set the final prices. Logged practice itself needs no guarding."""
+        if self.demands.constraints or (self.lagrangian.audit.names and self.rule.trust > 0):
+            self.lagrangian.settle(updates=2 * self.updates_per_epoch)
+        else:
+            self.rule.price.zero_()
+
     def on_train_end(self) -> None:
         super().on_train_end()
         self.choose_checkpoint()
         self.settle()
+        self.keep_limits()

@@ -86,6 +86,7 @@ class FineTune(Stage):
         self.batches = shuffled(_numbered(train.episodes), self.batch_rows)
 
         self.trust = controller.rule.trust.clone()
+        self.was_feasible = controller.lagrangian.feasible
         self.doubted = controller.rule.left | (controller.rule.trust < 1)
         controller.unsettle()
         self.objectives = objectives_for(self.objective, self.ess_penalty, controller, notes)
@@ -107,7 +108,7 @@ class FineTune(Stage):
         self.pseudo_count = choose_pseudo_count(*errors)
 
     def loss(self) -> tuple[Tensor, Metrics]:
-        planning, _ = self.controller.loss()
+        planning, _ = self.controller.whole_loss()
         if self.progress >= MODEL_SHARE:
             return planning, {"planning": planning.detach()}
         objective, episodes = self.objectives[0], next(self.batches)
@@ -121,7 +122,9 @@ class FineTune(Stage):
         loss = self.likelihood_weight * (likelihood + prior)
         loss = loss - self.decision_weight * (unit * value - prior)
         metrics = {"planning": planning, "value": value, "likelihood": likelihood}
-        return planning + loss, {name: metric.detach() for name, metric in metrics.items()}
+        return planning + loss, {
+            name: metric.detach() for name, metric in metrics.items()
+        } | self.controller.lagrangian.metrics
 
     def measure(self, objective: Objective, episodes: Episodes) -> tuple[Tensor, Tensor]:
         """The objective and the likelihood loss, each with its gradient in the model."""
@@ -132,7 +135,7 @@ class FineTune(Stage):
         likelihood = torch.stack(list(losses.values())).sum(0).mean()
 
         def softened(q: Tensor) -> Tensor:
-            return rule.tilt(q, batch.now.practice, SOFTEN).exp()
+            return rule.tilt(q, batch.now, SOFTEN).exp()
 
         if self.gradient == "backup" or not torch.is_grad_enabled():
             model = self.simulator.model
@@ -181,10 +184,13 @@ class FineTune(Stage):
         # What has passed its check does not sit it again, to fail it by chance.
         controller.rule.left &= self.doubted
         controller.rule.trust.clamp_(min=self.trust)
+        controller.keep_limits()
+        keeps_limits = controller.lagrangian.feasible or not self.was_feasible
         change, error = map(float, self.earlier.gain_of(controller.rule))
         # Validation is too noisy to confirm a small gain, so only a sign of harm undoes the work.
         self.outcome: dict[str, Any] = {
-            "kept": change >= -ONE_SIDED_5_PERCENT * error,
+            "kept": keeps_limits and change >= -ONE_SIDED_5_PERCENT * error,
+            "keeps_limits": keeps_limits,
             "change": change,
             "standard_error": error,
         }

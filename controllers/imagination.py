@@ -5,13 +5,20 @@ import math
 import torch
 from torch import Tensor
 
-from controllers.base import Transition
+from controllers.transition import Transition
 from worldmodel.beliefs import Beliefs
-from worldmodel.networks import combine, put, quantile, take
+from worldmodel.networks import Situation, combine, put, quantile, take
 from worldmodel.simulator import Simulator
 
 IN_STEP = 0.85
 """How often twins that have already parted draw their actions with the same luck."""
+EXPLORATION = 0.4
+"""The share of imagined actions that are not the controller's own."""
+
+
+def exploring(policy: Tensor, at: Situation) -> Tensor:
+    """[B, A] The policy, mixed with every lawful action that practice takes."""
+    return torch.lerp(policy, at.within_rules(at.practice.sqrt()), EXPLORATION)
 
 
 def twice(values: Tensor) -> Tensor:
@@ -79,11 +86,11 @@ class Imagination:
             reward = reward - carry * (self.cell_value[step.drawn] - step.shares @ self.cell_value)
         if self.pessimism:
             reward = reward - self.pessimism * self.doubt(action)
-        made = Transition(self.situation, action, reward, carry, after, restart)
+        self.latest = Transition(self.situation, action, reward, carry, after, restart)
 
         replaced = restart.nonzero()[:, 0]
         fresh = twice(torch.randint(episodes.n_rows, (len(replaced) // 2,)))
         self.row = row.index_copy(0, replaced, fresh)
         self.state = put(step.state, replaced, take(logs.state, fresh))
         self.situation = put(after, replaced, take(logs.situation, fresh))
-        return made
+        return self.latest

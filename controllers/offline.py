@@ -6,7 +6,8 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from controllers.base import BaseController, Transition
+from controllers.base import BaseController
+from controllers.transition import Transition
 from worldmodel.beliefs import Beliefs
 from worldmodel.dynamics.model import WorldModel
 from worldmodel.networks import NEVER, Situation, mlp, pick, take

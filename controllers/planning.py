@@ -3,15 +3,14 @@
 import torch
 from torch import Tensor
 
-from controllers.base import BaseController, Transition
-from controllers.imagination import Imagination
+from controllers.base import BaseController
+from controllers.imagination import Imagination, exploring
+from controllers.transition import Transition
 from worldmodel.beliefs import Beliefs
 from worldmodel.dynamics.model import WorldModel
 from worldmodel.networks import Situation, mlp
 from worldmodel.simulator import Simulator
 
-EXPLORATION = 0.4
-"""The share of imagined actions that are not the controller's own."""
 MOST_CONTRAST = 100.0
 NOISE_FLOOR = 0.03
 """No state counts as surer than this share of the mean variance."""
@@ -41,6 +40,7 @@ class Controller(BaseController):
             Simulator(model), train, self.population, self.rollout_length, self.pessimism
         )
         self.noise = mlp(model.encoder.belief_size, 32, 1)
+        self.drift = mlp(model.encoder.belief_size, 32, 1)
         self.variances = torch.ones(2)
 
     def critic_loss(
@@ -53,7 +53,9 @@ class Controller(BaseController):
 
         Where no control variate calms them, a few risky states would drown out the small, sure
         effects in all the rest. So each is weighted by its state's precision, which is learned
-        alongside. That does not depend on the step's own luck, and so biases nothing.
+        alongside. That does not depend on the step's own luck, and so biases nothing. But a
+        state where the critic is plainly wrong would look noisy too, and be left to diverge. So
+        its weight is at least the share of its error that is systematic.
         """
         first, second = errors.view(-1, 2).T
         parts = torch.stack([first + second, first - second]).square() / 4
@@ -62,18 +64,23 @@ class Controller(BaseController):
         fit: Tensor | float = 0.0
         if not self.imagination.discrete:
             log_size = self.noise(at.belief).view(-1, 2).mean(1) - 3
-            fit = 1e-3 * (log_size + squares.detach().sqrt() * (-log_size).exp())
+            drift = self.drift(at.belief).view(-1, 2).mean(1)
+            standard = ((first + second) / 2 * (-log_size).exp()).detach().clamp(-10, 10)
+            fit = log_size + squares.detach().sqrt() * (-log_size).exp()
+            fit = 1e-3 * (fit + (drift - standard).square())
             variance = (2 * log_size.detach()).exp()
             precision = 1 / (variance + NOISE_FLOOR * variance.mean())
-            precision = precision / precision.mean()
+            precision = (precision / precision.mean()).maximum(drift.detach().square().clamp(max=1))
             squares, parts = precision * squares, precision * parts
         self.variances = self.variances.lerp((weight * parts.detach()).mean(1), 0.05)
         return (weight * (squares + fit)).mean(), squares.detach().sqrt()
 
     def exploring(self, policy: Tensor, at: Situation) -> Tensor:
-        """[B, A] The policy, mixed with every action that the logs support."""
-        others = at.practice.sqrt()
-        return torch.lerp(policy, others / others.sum(-1, keepdim=True), EXPLORATION)
+        """[B, A] The policy, mixed with other actions."""
+        return exploring(policy, at)
+
+    def latest_imagined(self) -> Transition:
+        return self.imagination.latest
 
     def next_value(self, batch: Transition) -> Tensor:
         value = super().next_value(batch)

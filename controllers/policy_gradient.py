@@ -6,9 +6,9 @@ import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from controllers.base import Transition
 from controllers.planning import Controller
-from worldmodel.networks import ActionValues, Situation, join, pick
+from controllers.transition import Transition
+from worldmodel.networks import NEVER, ActionValues, Situation, join, pick
 from worldmodel.training import Metrics
 
 TRACE = 0.7
@@ -61,11 +61,12 @@ class PolicyGradient(Controller):
     def actor_loss(self, q: Tensor, at: Situation) -> Tensor:
         """A loss with the policy gradient of E[Q] - temperature * KL(policy, practice)."""
         rule = self.rule
-        log_policy = rule.tilt(rule.values(at), at.practice)
+        log_policy = rule.tilt(rule.values(at), at)
         with torch.no_grad():
             # The critic's own tilt is log practice + Q / temperature, less a constant.
-            worth = rule.temperature * (rule.tilt(q, at.practice) - log_policy)
-            weight = self.exploring(log_policy.exp(), at)
+            worth = rule.temperature * (rule.tilt(q, at) - log_policy)
+            weight = self.exploring(log_policy.exp(), at) * (log_policy > NEVER / 2)
+            weight = weight / weight.sum(-1, keepdim=True)
             advantage = worth - (weight * worth).sum(-1, keepdim=True)
         unit = rule.temperature / self.critic.scale**2
         return -unit * (weight * advantage * log_policy).sum(-1).mean()

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from controllers.base import Transition
+from controllers.transition import Transition
 from worldmodel.networks import combine
 
 

@@ -1,7 +1,7 @@
 """Gather evidence on held-out episodes from models that never saw them."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from evaluation.annotations import Notes, as_examples
 from evaluation.behaviour import behaviour, calibrate
+from evaluation.costs import CostModel
 from evaluation.estimators import LARGEST_RATIO
 from evaluation.evidence import Evidence
 from evaluation.fqe import CriticValues, FreshValues, Values, fit_q
@@ -87,6 +88,23 @@ class Examiner:
         return informed
 
     @torch.no_grad()
+    def for_costs(self) -> Iterator["Examiner"]:
+        """For each cost, a copy that takes it as the reward. Each fold fills in its own gaps."""
+        if (cost := self.logs.episodes.cost) is None:
+            return
+        models = [CostModel(fold.seen) for fold in self.folds]
+        filled = [
+            [model.filled(logs) for logs in fold[:3]]
+            for model, fold in zip(models, self.folds, strict=True)
+        ]
+        for i in range(cost.shape[1]):
+            own = copy.copy(self)
+            own.folds = [_paying(f, i, parts) for f, parts in zip(self.folds, filled, strict=True)]
+            own.logs = self.logs.paying(i, torch.cat([held_out for *_, held_out in filled]))
+            own.logged_q = self._pool(*(f.held_out.apply(f.logged_q)[:, 0] for f in own.folds))
+            yield own
+
+    @torch.no_grad()
     def fit(self, targets: list[Target], critic: ActionValues | None = None) -> list[Values]:
         """Each fold's values of these policies, from the logs alone."""
         return [
@@ -139,6 +157,14 @@ class Examiner:
 
 def _values(logs: Beliefs, n_policies: int, critic: ActionValues | None) -> Values:
     return FreshValues(logs, n_policies) if critic is None else CriticValues(critic)
+
+
+def _paying(fold: Fold, cost: int, filled: list[Tensor]) -> Fold:
+    seen, validation, held_out = (
+        logs.paying(cost, own) for logs, own in zip(fold[:3], filled, strict=True)
+    )
+    logged_q = fit_q(FreshValues(seen, 1), seen, [seen.practice])
+    return Fold(seen, validation, held_out, fold.behaviour, logged_q)
 
 
 def _deflated(fold: Fold, target: Target, q: Values) -> Head:

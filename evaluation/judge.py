@@ -143,11 +143,22 @@ def _hedged(trusting: Interval, handed_back: Interval) -> Interval:
     return trusting.widened(handed_back).widened(Interval(None, low + more, high + more))
 
 
+def assess(evidence: Evidence, resamples: int, seed: int) -> tuple[Findings, dict[str, Any]]:
+    """By the primary estimator alone: the findings, and their figures in plain values."""
+    method = _doubly_robust(evidence)
+    findings, found = _assess(evidence, method, method, {}, resamples, seed)
+    figures = {
+        "policy": findings.policy,
+        "logged": found["logged"],
+        "difference": findings.difference,
+    }
+    return findings, {name: _plain(interval) for name, interval in figures.items()}
+
+
 def compare(evidence: Evidence, resamples: int = 2000, seed: int = 0) -> dict[str, Any]:
     """A policy's value and verdict by the primary estimator alone."""
-    method = _doubly_robust(evidence)
-    findings, _ = _assess(evidence, method, method, {}, resamples, seed)
-    return _plain(findings.policy) | {"ess": findings.ess, "verdict": decide(findings)[0]}
+    findings, figures = assess(evidence, resamples, seed)
+    return figures["policy"] | {"ess": findings.ess, "verdict": decide(findings)[0]}
 
 
 def judge(

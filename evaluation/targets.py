@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from worldmodel.beliefs import Beliefs
-from worldmodel.dynamics.encoder import State
 from worldmodel.dynamics.model import WorldModel
 from worldmodel.logs.schema import Schema
-from worldmodel.networks import Situation, mlp, only_allowed, sample
+from worldmodel.networks import Situation, mlp, only_allowed
 from worldmodel.rollout import imagined_returns, spread_starts
 from worldmodel.training import minimise
 
@@ -52,8 +51,8 @@ def best_constant(model: WorldModel, logs: Beliefs, n: int = 400) -> int:
     action = candidates.repeat_interleave(n)
     each = torch.eye(model.schema.n_actions)
 
-    def choose(state: State, alive: Tensor) -> Tensor:
-        return sample(only_allowed(each[action[alive]], model.situation(state).practice))
+    def choose(at: Situation, alive: Tensor) -> Tensor:
+        return only_allowed(each[action[alive]], at.practice)
 
     returns = imagined_returns(model, choose, logs, spread_starts(logs, n).repeat(len(candidates)))
     return int(candidates[returns.view(-1, n).mean(1).argmax()])

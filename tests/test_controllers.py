@@ -11,15 +11,16 @@ from toys import (
     clinic_table,
     clinic_value,
     messy_logs,
+    practised,
     random_model,
     read,
 )
 
 import worldmodel
 from controllers import DoubleDQN
-from controllers.base import Transition
 from controllers.imagination import twice
 from controllers.replay import Replay
+from controllers.transition import Transition
 from controllers.validation import restraint
 from worldmodel import saved
 from worldmodel.beliefs import Beliefs
@@ -38,7 +39,7 @@ def test_the_rule_departs_from_practice_only_for_a_supported_gain():
     rule = Rule(ActionValues(1, 1, 3, 4), (3,), temperature=0.01, rare=0.003)
 
     def policy(*q):
-        return rule.tilt(torch.tensor([q]), PRACTICE).exp()[0]
+        return rule.tilt(torch.tensor([q]), practised(PRACTICE)).exp()[0]
 
     torch.testing.assert_close(policy(5.0, 5.0, 5.0), PRACTICE[0])
     odds, toll = policy(0.0, 0.03, 0.0), 0.5 * (1 / 0.2999 - 1)
@@ -51,7 +52,9 @@ def test_the_rule_departs_from_practice_only_for_a_supported_gain():
 def test_a_column_left_to_practice_keeps_its_logged_odds():
     rule = Rule(ActionValues(1, 1, 4, 4), (2, 2), temperature=0.001)
     rule.left[1] = True
-    policy = rule.tilt(torch.tensor([[0.0, 0.2, 1.0, 1.5]]), torch.tensor([[0.1, 0.4, 0.3, 0.2]]))
+    policy = rule.tilt(
+        torch.tensor([[0.0, 0.2, 1.0, 1.5]]), practised(torch.tensor([[0.1, 0.4, 0.3, 0.2]]))
+    )
     assert policy.exp()[0].tolist() == pytest.approx([0, 0, 0.6, 0.4], abs=1e-4)
 
 
@@ -176,6 +179,6 @@ def test_a_sure_effect_in_quiet_states_is_trusted_among_noisy_ones():
     logs = read({"id": range(2000), "t": [0] * 2000, "x": risky, "a": action, "r": reward})
     beliefs = Beliefs.of(random_model(logs), logs.episodes, 1.0)
     even, belief = torch.full_like(beliefs.practice, 0.5), beliefs.state.known.repeat(1, 20) * 2
-    beliefs = replace(beliefs, situation=Situation(belief, beliefs.situation.cell, even))
+    beliefs = replace(beliefs, situation=Situation.unguarded(belief, beliefs.situation.cell, even))
     assert restraint(beliefs, torch.tensor([0, 0.02]).expand_as(even), even, (2,))[0] == 1
     assert restraint(beliefs, torch.tensor([0.02, 0]).expand_as(even), even, (2,))[0] == 0

@@ -64,7 +64,7 @@ def test_the_decision_gradient_is_that_of_a_full_backup_on_average():
         return torch.stack([backup(model, p, state.step) for p in every], dim=1)
 
     def value(shift):
-        policy = controller.rule.tilt(batch.q + shift, batch.now.practice, SOFTEN).exp()
+        policy = controller.rule.tilt(batch.q + shift, batch.now, SOFTEN).exp()
         return objective(policy, batch) - (policy * batch.q).sum() / 3
 
     stage.measure(objective, episodes.select(torch.arange(3).repeat(20_000)))[0].backward()

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from controllers.base import Transition
+from controllers.transition import Transition
 from controllers.tuning import conditions, gradients
 from worldmodel.networks import Situation
 from worldmodel.rule import Rule
@@ -31,7 +31,9 @@ class Table(nn.Module):
 
 
 def at(states):
-    return Situation(torch.zeros(len(states), 1), states, torch.full((len(states), A), 1 / A))
+    return Situation.unguarded(
+        torch.zeros(len(states), 1), states, torch.full((len(states), A), 1 / A)
+    )
 
 
 def backup(model, value):
@@ -47,7 +49,7 @@ def solve(model, value_of):
 
 
 def rule_value(q):
-    return (RULE.tilt(q, at(torch.arange(S)).practice).exp() * q).sum(-1)
+    return (RULE.tilt(q, at(torch.arange(S))).exp() * q).sum(-1)
 
 
 def soft_value(q):

@@ -79,7 +79,7 @@ def test_stage_commands_equal_run_and_a_seed_repeats():
     assert worldmodel.load("b").stage == "controller"
     assert command("run b/config.yaml --out b") == 0
     outputs = "*/*.safetensors", "results.json", "report.html", "config.yaml"
-    assert len(contents("a", *outputs)) == 9
+    assert len(contents("a", *outputs)) == 11
     assert contents("a", *outputs) == contents("b", *outputs)
 
 
@@ -110,6 +110,8 @@ def test_finished_work_is_neither_overwritten_nor_mixed(capsys):
         ("fit-model study/c.yaml --out a", "--overwrite"),
         ("evaluate study/c.yaml --out a --overwrite --seed 1", "other `seed`"),
         ("evaluate study/c.yaml --out a --overwrite --data.outcome=2*cured", "other `data`"),
+        ("evaluate study/c.yaml --out a --overwrite --guard=false", "other `guard`"),
+        ("finetune study/c.yaml --out a --overwrite --rules.a.forbid=drug='red'", "other `rules`"),
     ]:
         assert command(line) == 2
         assert message in capsys.readouterr().err
@@ -147,7 +149,19 @@ def test_a_folder_of_the_users_own_is_never_replaced(capsys):
         ("--model.width=-1", "width"),
         ("--model.trainer.devices=2", "one CPU process"),
         ("--data.actions.drug={low:0}", "data.actions.drug"),
-        ("--constraints.a=1", "constraints is not supported"),
+        ("--constraints.a=1", "constraints.a holds keys and values: cost, limit, margin."),
+        (
+            "--constraints.a.cost=level --constraints.a.limit=low",
+            "a.limit: write a number, or logged",
+        ),
+        ("--constraints.a.cost=level --constraints.a.limt=1", "Did you mean limit?"),
+        ("--constraints.a.cost=levle<3 --constraints.a.limit=1", "Did you mean 'level'?"),
+        ("--rules.a.max_change=1", "rules.a: write {forbid: CONDITION} or"),
+        ("--rules.a.forbid=next_level>3", "checked before acting"),
+        ("--rules.a.forbid=level>3", "row 2: every action breaks one of the rules a."),
+        ("--rules.a.action=drug --rules.a.max_change=1", "text where a number is needed"),
+        ("--guard=off", "guard: write false"),
+        ("--guard.kind=polynomial --guard.degree=6", "is too large"),
     ],
 )
 def test_bad_input_gets_one_line_before_any_training(capsys, arguments, message):

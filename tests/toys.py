@@ -7,6 +7,7 @@ import torch
 from worldmodel.dynamics.model import Sizes, WorldModel
 from worldmodel.logs.config import DataConfig
 from worldmodel.logs.reading import read_logs
+from worldmodel.networks import Situation
 
 CLINIC = {
     "episode": "stay",
@@ -70,9 +71,17 @@ BASIC = {
 }
 
 
-def read(columns, seed=0, **keys):
+def practised(practice):
+    """Situations that differ only in what practice does [B, A]."""
+    n = len(practice)
+    return Situation.unguarded(torch.zeros(n, 1), torch.zeros(n, dtype=torch.long), practice)
+
+
+def read(columns, seed=0, costs=None, rules=None, **keys):
     """Logs from a dictionary of columns, under BASIC with these keys changed."""
-    return read_logs(DataConfig(**BASIC | keys), seed, pl.DataFrame(columns, strict=False))
+    return read_logs(
+        DataConfig(**BASIC | keys), seed, pl.DataFrame(columns, strict=False), (), costs, rules
+    )
 
 
 def messy_logs(n=60, seed=0, **keys):

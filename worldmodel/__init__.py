@@ -14,7 +14,7 @@ from worldmodel.errors import InputError, TrainingError
 if TYPE_CHECKING:
     from worldmodel.saved import Run
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = ["InputError", "TrainingError", "load", "run"]
 
 

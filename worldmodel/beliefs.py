@@ -1,7 +1,7 @@
 """Logs as the frozen encoder sees them. Computed once a split, and read by every later head."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -11,6 +11,7 @@ from worldmodel.dynamics.encoder import State
 from worldmodel.dynamics.model import WorldModel
 from worldmodel.logs.batches import CHUNK_ROWS, in_order
 from worldmodel.logs.episodes import Episodes
+from worldmodel.logs.rulebook import Review
 from worldmodel.networks import Situation, join, pick, put, take
 from worldmodel.simulator import Simulator
 
@@ -40,14 +41,16 @@ class Beliefs:
         horizon = model.schema.horizon
         episodes = episodes.within(horizon)
         parts = [_encode(model, chunk) for chunk in in_order(episodes)]
-        rows, finals, rewards = zip(*parts, strict=True)
+        rows, finals, rewards, reviews = zip(*parts, strict=True)
         state = join(*rows, *finals)
-        practice = torch.cat([model.situation(part).practice for part in (*rows, *finals)])
+        situations = [*map(model.situation, rows, reviews), *map(model.situation, finals)]
+        # The belief and the cell are the state's own, and are not copied.
+        _, _, *rest = zip(*situations, strict=True)
         goes_on = ~episodes.ends & (episodes.step + 1 < (horizon or torch.inf))
         return cls(
             episodes,
             state,
-            Situation(state.belief, state.cell, practice),
+            Situation(state.belief, state.cell, *map(torch.cat, rest)),
             torch.cat(rewards),
             goes_on,
             discount,
@@ -93,6 +96,12 @@ class Beliefs:
         deviation = 1.25 * float((self._returns - self._returns.median()).abs().mean())
         return min(self.scale, max(deviation, self.scale / 4))
 
+    def paying(self, cost: int, filled: Tensor) -> "Beliefs":
+        """The same logs with a cost as their undiscounted reward. `filled` [N, C] has no gaps."""
+        assert self.episodes.cost is not None
+        episodes = replace(self.episodes, reward=self.episodes.cost[:, [cost]])
+        return replace(self, episodes=episodes, reward=filled[:, cost], discount=1.0)
+
     def apply(self, head: Callable[[Situation], Tensor]) -> Tensor:
         """A head's output at every point, in chunks that bound its memory."""
         chunks = zip(*(part.split(CHUNK_ROWS) for part in self.situation), strict=True)
@@ -116,8 +125,8 @@ class Beliefs:
         return taken + episodes.accumulate(error, carry)
 
 
-def _encode(model: WorldModel, episodes: Episodes) -> tuple[State, State, Tensor]:
-    """The state at each row, the state after each last row, and the completed rewards."""
+def _encode(model: WorldModel, episodes: Episodes) -> tuple[State, State, Tensor, Review | None]:
+    """The state at each row, the state after each last row, the completed rewards, the review."""
     simulator, state = Simulator(model), model.encoder(episodes)
     last = episodes.last_rows
     before, action = take(state, last), episodes.action[last]
@@ -132,4 +141,6 @@ def _encode(model: WorldModel, episodes: Episodes) -> tuple[State, State, Tensor
         terms = model.dynamics.reward.means(model.dynamics(state, episodes.action).reward)
         guess = torch.where(episodes.ends[:, None], terms[:, 1], terms[:, 0])
         reward = torch.where(reward.isnan(), guess, reward)
-    return state, final, reward.sum(-1)
+    lawful, familiar = episodes.lawful, episodes.familiar
+    review = None if lawful is None or familiar is None else Review(lawful, familiar)
+    return state, final, reward.sum(-1), review

@@ -57,8 +57,9 @@ class SimulatorVectorEnv(VectorEnv):
             last = self.model.schema.n_actions - 1
             raise ValueError(f"Expected {self.num_envs} actions from 0 to {last}")
         action, generator, running = torch.tensor(actions).long(), self._generator, ~self._finished
-        if not (allowed := pick(self.model.allowed(self._state), action)).all():
-            usual = sample(self.model.situation(self._state).practice, generator)
+        if not (allowed := pick(self.model.lawful(self._state), action)).all():
+            at = self.model.situation(self._state)
+            usual = sample(at.within_rules(at.practice), generator)
             action = torch.where(allowed, action, usual)
         step = self.simulator.imagine(self._state, action, generator=generator)
         terminated = running & (torch.rand(self.num_envs, generator=generator) < step.end)
@@ -89,7 +90,7 @@ class SimulatorVectorEnv(VectorEnv):
 
     def action_masks(self) -> NDArray:
         """[num_envs, A] True where an action is allowed. Any other is replaced by practice's."""
-        return self.model.allowed(self._state).numpy()
+        return self.model.lawful(self._state).numpy()
 
     def columns(self) -> dict[str, NDArray]:
         """The current rows in the user's units, as `policy.act` takes them."""

@@ -89,6 +89,21 @@ class Situation(NamedTuple):
     """[B] The prototype row nearest to the current observation."""
     practice: Tensor
     """[B, A] What logged practice would do. It is zero exactly where an action is forbidden."""
+    lawful: Tensor
+    """[B, A] True where the masks and the hard rules leave an action to a policy."""
+    supported: Tensor
+    """[B, A] True where the guardian finds support in the logs, or everywhere without one."""
+
+    @classmethod
+    def unguarded(cls, belief: Tensor, cell: Tensor, practice: Tensor) -> "Situation":
+        return cls(
+            belief, cell, practice, practice > 0, torch.ones_like(practice, dtype=torch.bool)
+        )
+
+    def within_rules(self, chances: Tensor) -> Tensor:
+        """[B, A] These odds, among the lawful actions alone."""
+        kept = chances.clamp(min=1e-30) * self.lawful
+        return kept / kept.sum(-1, keepdim=True)
 
 
 class ActionValues(nn.Module):

@@ -15,7 +15,7 @@ from worldmodel.dynamics.model import WorldModel
 from worldmodel.errors import InputError
 from worldmodel.logs import cells
 from worldmodel.logs.episodes import UNKNOWN
-from worldmodel.networks import sample, take
+from worldmodel.networks import pick, sample, take
 from worldmodel.rule import Rule
 from worldmodel.simulator import Simulator
 
@@ -30,13 +30,28 @@ class PolicyState:
     probabilities: Tensor
     """[n, A] The distribution that it was drawn from."""
     random_state: Tensor
+    latest: Tensor
+    """[n, F] The latest raw value of each column, for the hard rules."""
+    supported_actions: Tensor | None
+    """[n, A] The actions that the logs support after this history. None without a guard."""
+
+    @property
+    def supported(self) -> NDArray | None:
+        """[n] False where the logs cannot vouch for the advice, which is then logged practice's."""
+        if self.supported_actions is None:
+            return None
+        return pick(self.supported_actions, self.advised).numpy()
 
     def keep(self, episodes: ArrayLike) -> "PolicyState":
         """The state of only these episodes, given as a mask or as positions."""
         index = torch.from_numpy(np.arange(len(self.advised))[np.asarray(episodes)])
-        history = take(self.history, index)
         return PolicyState(
-            history, self.advised[index], self.probabilities[index], self.random_state
+            take(self.history, index),
+            self.advised[index],
+            self.probabilities[index],
+            self.random_state,
+            self.latest[index],
+            None if self.supported_actions is None else self.supported_actions[index],
         )
 
 
@@ -54,6 +69,8 @@ class Policy:
             torch.full((n,), UNKNOWN),
             torch.zeros(n, self.schema.n_actions),
             torch.Generator().manual_seed(seed).get_state(),
+            torch.full((n, len(self.schema.features)), torch.nan, dtype=torch.float64),
+            None,
         )
 
     @torch.no_grad()
@@ -78,16 +95,27 @@ class Policy:
         obs = self.schema.encode(columns)
         if self.schema.allowed:
             self._refuse_bad_masks(columns, obs)
-        previous = state.advised if taken is None else self._encode_taken(taken, n)
+        rulebook, guardian = self.model.guard
+        previous, doses = state.advised, rulebook.choices[state.advised]
+        if taken is not None:
+            done = self._read_taken(taken, n)
+            previous, doses = self.schema.encode_actions(done), rulebook.read_actions(done)
         history = self._simulator.observe(state.history, previous, obs)
+        raw = rulebook.read(columns)
+        latest = torch.where(raw.isnan(), state.latest, raw)
 
-        situation = self.model.situation(history)
+        at = self.model.situation(
+            history, rulebook.review(latest, doses, self.model.allowed(history))
+        )
         # No gain was planned or evaluated past the horizon, so practice takes over there.
         planned = history.step < (self.schema.horizon or torch.inf)
-        probabilities = torch.where(planned[:, None], self.rule(situation), situation.practice)
+        probabilities = torch.where(planned[:, None], self.rule(at), at.within_rules(at.practice))
         generator = torch.Generator().set_state(state.random_state)
         action = sample(probabilities, generator)
-        after = PolicyState(history, action, probabilities, generator.get_state())
+        supported = None if guardian is None else at.supported
+        after = PolicyState(
+            history, action, probabilities, generator.get_state(), latest, supported
+        )
         return self.schema.decode_actions(action), after
 
     def _refuse_bad_masks(self, columns: dict[str, pl.Series], obs: Tensor) -> None:
@@ -97,14 +125,14 @@ class Policy:
         if not self.schema.open_actions(obs).any(-1).all():
             raise InputError("The masks leave an episode with no allowed action.")
 
-    def _encode_taken(self, taken: Mapping[str, Any], n: int) -> Tensor:
+    def _read_taken(self, taken: Mapping[str, Any], n: int) -> dict[str, pl.Series]:
         columns = {c.name: _column(taken, c.name, n, c.is_text) for c in self.schema.actions}
         for column in self.schema.actions:
             given = columns[column.name]
             if len(strange := given.filter(np.isnan(column.encode(given))).drop_nulls()):
                 known = ", ".join(column.labels[:20])
                 raise InputError(f"{column.name!r}: {strange[0]!r} is not an action. Use {known}.")
-        return self.schema.encode_actions(columns)
+        return columns
 
 
 def _column(columns: Mapping[str, Any], name: str, n: int, is_text: bool) -> pl.Series:

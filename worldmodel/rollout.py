@@ -1,6 +1,7 @@
 """The learned model's own opinion of a policy. It is shown, and never decides the verdict."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,10 +9,24 @@ from torch import Tensor
 from worldmodel.beliefs import Beliefs
 from worldmodel.dynamics.encoder import State
 from worldmodel.dynamics.model import WorldModel
-from worldmodel.networks import take
-from worldmodel.simulator import Simulator
+from worldmodel.networks import Situation, sample, take
+from worldmodel.simulator import Imagined, Simulator
 
 LONGEST = 2000
+Choose = Callable[[Situation, Tensor], Tensor]
+"""From the running rollouts' situations and indices to their probabilities [B, A]."""
+
+
+class Visit(NamedTuple):
+    """One step of the B rollouts that are still running."""
+
+    alive: Tensor
+    """[B] Their indices."""
+    state: State
+    at: Situation
+    chances: Tensor
+    action: Tensor
+    step: Imagined
 
 
 def spread_starts(logs: Beliefs, n: int) -> Tensor:
@@ -20,23 +35,45 @@ def spread_starts(logs: Beliefs, n: int) -> Tensor:
     return episodes.first_rows[torch.randperm(max(n, len(episodes)))[:n] % len(episodes)]
 
 
-@torch.no_grad()
-def imagined_returns(
-    model: WorldModel, choose: Callable[[State, Tensor], Tensor], logs: Beliefs, row: Tensor
-) -> Tensor:
-    """[n] Returns in the model from the logged first rows [n].
+def whole_episode(model: WorldModel) -> int:
+    """The steps after which an imagined episode is given up, if it has not ended."""
+    longest = int(model.encoder.longest)
+    return model.schema.horizon or (2 * longest if model.dynamics.reward.can_end else longest)
 
-    `choose` gives the actions of the rollouts still running, from their states and indices.
+
+@torch.no_grad()
+def visits(
+    model: WorldModel,
+    choose: Choose,
+    logs: Beliefs,
+    point: Tensor,
+    most_steps: int,
+    discount: float = 1.0,
+    generator: torch.Generator | None = None,
+) -> Iterator[Visit]:
+    """Episodes in the model from these points of the logs [n], up to their step `most_steps`.
+
+    Each also stops with chance 1 - discount, which has the mean of discounting and ends sooner.
     """
     episodes, simulator = logs.episodes, Simulator(model)
-    state, alive, total = take(logs.state, row), torch.arange(len(row)), torch.zeros(len(row))
-    for _ in range(model.schema.horizon or LONGEST):
+    state, at = take(logs.state, point), take(logs.situation, point)
+    row = torch.cat([torch.arange(episodes.n_rows), episodes.last_rows])[point]
+    alive = torch.arange(len(point))
+    while True:
         row = row + ~episodes.is_last[row]
-        step = simulator.imagine(state, choose(state, alive), episodes.obs[row])
-        total[alive] += step.reward
-        # Stopping with chance 1 - discount has the mean of discounting, and ends sooner.
-        going = (torch.rand(len(alive)) < logs.discount * (1 - step.end)).nonzero()[:, 0]
-        if not len(going):
-            break
+        action = sample(chances := choose(at, alive), generator)
+        step = simulator.imagine(state, action, episodes.obs[row], generator)
+        yield Visit(alive, state, at, chances, action, step)
+        lasts = torch.rand(len(alive), generator=generator) < discount * (1 - step.end)
+        if not len(going := (lasts & (step.state.step < most_steps)).nonzero()[:, 0]):
+            return
         state, alive, row = take(step.state, going), alive[going], row[going]
+        at = model.situation(state)
+
+
+def imagined_returns(model: WorldModel, choose: Choose, logs: Beliefs, row: Tensor) -> Tensor:
+    """[n] Returns in the model from the logged first rows [n]."""
+    total = torch.zeros(len(row))
+    for visit in visits(model, choose, logs, row, model.schema.horizon or LONGEST, logs.discount):
+        total[visit.alive] += visit.step.reward
     return total

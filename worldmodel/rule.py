@@ -1,5 +1,7 @@
 """The decision rule that every controller trains: logged practice, tilted towards gain."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -9,6 +11,8 @@ TOLL = 0.5
 """Temperatures of gain that are written off for each unit of variance that an action would add."""
 TOLL_SHARE = 0.8
 """The most of a gain that the toll may take. The rest keeps a gradient alive."""
+LEAST_TRUST = 0.05
+"""Costs count at least this much, so that a limit is pursued even where no gain is trusted."""
 
 
 def average_out(
@@ -29,6 +33,9 @@ class Rule(nn.Module):
     Where no action has an advantage, or `trust` is zero, it is logged practice exactly. A gain
     counts for less the more rarely practice takes the action: it is less sure, and a policy that
     pursues it cannot be verified.
+
+    It takes only lawful actions and, once it departs from practice at all, only supported ones.
+    Where none is supported it follows practice. Each cost still to come is charged at its `price`.
     """
 
     temperature: Tensor
@@ -39,6 +46,8 @@ class Rule(nn.Module):
     """From 0 to 1: how surely the validation logs bear the advantages out."""
     left: Tensor
     """[action columns] True for those left to practice, since they showed no effect."""
+    price: Tensor
+    """[C] The Lagrange multiplier of each of `costs`."""
 
     def __init__(
         self,
@@ -46,6 +55,7 @@ class Rule(nn.Module):
         action_shape: tuple[int, ...],
         temperature: float = 1.0,
         rare: float = 0.0,
+        costs: Sequence[ActionValues] = (),
     ) -> None:
         super().__init__()
         self.values, self.action_shape = values, action_shape
@@ -53,20 +63,35 @@ class Rule(nn.Module):
         self.register_buffer("rare", torch.tensor(rare))
         self.register_buffer("trust", torch.tensor(1.0))
         self.register_buffer("left", torch.zeros(len(action_shape), dtype=torch.bool))
+        self.costs = nn.ModuleList(costs)
+        self.register_buffer("price", torch.zeros(len(costs)))
 
     def forward(self, at: Situation) -> Tensor:
         """[B, A] Action probabilities."""
-        return self.tilt(self.values(at), at.practice).exp()
+        return self.tilt(self.values(at), at).exp()
 
-    def tilt(self, q: Tensor, practice: Tensor, soften: float = 1.0) -> Tensor:
+    @torch.no_grad()
+    def charge(self, at: Situation) -> Tensor:
+        """[B, A] The priced total of the costs that each action leads to."""
+        priced = self.price.nonzero()[:, 0].tolist()
+        return torch.stack([self.price[i] * self.costs[i](at) for i in priced]).sum(0)
+
+    def tilt(self, q: Tensor, at: Situation, soften: float = 1.0) -> Tensor:
         """[B, A] Log-probabilities given action values q, at `soften` times the temperature."""
-        closed, practice = practice == 0, practice.clamp(min=1e-12)
+        practice, trust = at.practice.clamp(min=1e-12), self.trust
         q, usual = average_out(q, practice, self.action_shape, self.left.nonzero()[:, 0].tolist())
-        advantage = q - (practice * q).sum(-1, keepdim=True)
+        if self.price.any():
+            trust = trust.clamp(min=LEAST_TRUST)
+            q = (self.trust * q - self.charge(at)) / trust
+        vouched = at.lawful & at.supported
+        departs = vouched.any(-1, keepdim=True) & (trust > 0)
+        is_open = torch.where(departs, vouched, at.lawful)
+        among = practice * is_open
+        advantage = q - (among * q).sum(-1, keepdim=True) / among.sum(-1, keepdim=True)
         support = 1 / (1 + (self.rare / usual).square())
         # Committing to an action gives its importance ratio a variance of 1 / usual - 1.
         toll = TOLL * self.temperature * (1 / usual - 1)
         gain = advantage - torch.minimum(TOLL_SHARE * advantage, toll)
         credited = torch.where(advantage > 0, gain * support, advantage)
-        scores = credited * (self.trust / (soften * self.temperature))
-        return (practice.log() + scores).masked_fill(closed, NEVER).log_softmax(-1)
+        scores = credited * (departs * trust / (soften * self.temperature))
+        return (practice.log() + scores).masked_fill(~is_open, NEVER).log_softmax(-1)

@@ -8,16 +8,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from worldmodel.dynamics.model import Sizes, WorldModel
 from worldmodel.errors import InputError
+from worldmodel.guardian import Guard, Guardian
+from worldmodel.logs.rulebook import Rulebook
 from worldmodel.logs.schema import Schema
 from worldmodel.networks import ActionValues
 from worldmodel.policy import Policy
 from worldmodel.rule import Rule
+from worldmodel.support import SCORES
 
 if TYPE_CHECKING:
     from worldmodel.env import SimulatorEnv, SimulatorVectorEnv
@@ -96,11 +99,41 @@ def load_values(path: Path, model: WorldModel, prefix: str) -> ActionValues:
     return values.requires_grad_(False)
 
 
+def save_guard(folder: Path, guard: Guard, limits: dict[str, Any]) -> None:
+    """With what training found about each of the `limits`."""
+    described = None
+    if guardian := guard.guardian:
+        kind = next(name for name, kind in SCORES.items() if kind is type(guardian.score))
+        described = {"kind": kind, "threshold": guardian.threshold, "rate": guardian.rate}
+        write_weights(folder / "guardian.safetensors", guardian.score)
+    values = {"rules": guard.rulebook.texts, "guardian": described, "limits": limits}
+    write_json(folder / "guard.json", values)
+
+
+def load_guard(folder: Path, schema: Schema) -> Guard:
+    """A rule without prices is of a release without guards. Any other must have its files."""
+    with (
+        _reading(folder / "rule.safetensors"),
+        safe_open(folder / "rule.safetensors", "pt") as rule,
+    ):
+        if "price" not in rule.keys():  # noqa: SIM118
+            return Guard(Rulebook(schema, {}))
+    with _reading(folder / "guard.json"):
+        values = read_json(folder / "guard.json")
+        rulebook, described = Rulebook(schema, values["rules"]), values["guardian"]
+    if described is None:
+        return Guard(rulebook)
+    with _reading(path := folder / "guardian.safetensors"):
+        score = SCORES[described["kind"]](**load_file(path))
+        return Guard(rulebook, Guardian(schema, score, described["threshold"], described["rate"]))
+
+
 def load_rule(folder: Path, model: WorldModel) -> Rule:
-    rule = Rule(
-        load_values(folder / "rule.safetensors", model, "values."), model.schema.action_shape
-    )
-    read_weights(folder / "rule.safetensors", rule)
+    with _reading(path := folder / "rule.safetensors"):
+        n_costs = len(load_file(path).get("price", ()))
+    costs = [load_values(path, model, f"costs.{i}.") for i in range(n_costs)]
+    rule = Rule(load_values(path, model, "values."), model.schema.action_shape, costs=costs)
+    read_weights(path, rule, {"price": rule.price})
     return rule
 
 
@@ -128,6 +161,12 @@ class Run:
             return None
         outcome = read_json(self.path / self.stage / "outcome.json")
         return {key: value for key, value in outcome.items() if key != "format"}
+
+    @property
+    def limits(self) -> dict[str, Any]:
+        """What training found about each constraint, in the model."""
+        path = self.path / self.stage / "guard.json"
+        return read_json(path)["limits"] if path.exists() else {}
 
     @property
     def policy(self) -> Policy:
@@ -161,5 +200,7 @@ def load_run(path: Path, stage: str | None = None) -> Run:
         raise InputError(f"{path}: not a run folder with a finished stage. Run fit-model first.")
     stage, results = stage or finished[-1], path / "results.json"
     model = load_model(path / ("finetune" if stage == "finetune" else "model"))
-    rule = None if stage == "model" else load_rule(path / stage, model)
+    rule = None
+    if stage != "model":
+        rule, model.guard = load_rule(path / stage, model), load_guard(path / stage, model.schema)
     return Run(path, stage, model, rule, read_json(results) if results.exists() else None)

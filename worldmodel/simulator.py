@@ -26,6 +26,8 @@ class Imagined(NamedTuple):
     """[B, K] The probability of each prototype of the next observation."""
     drawn: Tensor
     """[B] The prototype that was sampled."""
+    outcome: Tensor
+    """[B] The mean of the reward's last term, if the episode ends here."""
 
 
 class Simulator:
@@ -61,7 +63,7 @@ class Simulator:
         encoder, dynamics = self.model.encoder, self.model.dynamics
         hidden, logits, reward_logits = dynamics(state, action)
         end, reward = dynamics.reward.expected(reward_logits)
-        rewards = dynamics.reward.means(reward_logits).sum(-1)
+        terms = dynamics.reward.means(reward_logits)
         shares = logits.softmax(-1)
         luck = luck or dynamics.observation.luck(len(end), generator)
         row, drawn = dynamics.observation.draw(hidden, shares, dynamics.own(state.known), luck)
@@ -71,4 +73,5 @@ class Simulator:
             row = Row(
                 *(torch.cat([a, b[:, a.shape[1] :]], -1) for a, b in zip(row, given, strict=True))
             )
-        return Imagined(encoder.observe(state, action, row), reward, end, rewards, shares, drawn)
+        after = encoder.observe(state, action, row)
+        return Imagined(after, reward, end, terms.sum(-1), shares, drawn, terms[:, 1, -1])

@@ -81,6 +81,10 @@ class Stage(LightningModule):
         """The loss of a fresh batch, and figures to log."""
         raise NotImplementedError
 
+    def whole_loss(self) -> tuple[Tensor, Metrics]:
+        """`loss`, with whatever a base class trains beside it."""
+        return self.loss()
+
     def validate(self) -> Metrics:
         """Figures from the validation split."""
         raise NotImplementedError
@@ -97,7 +101,7 @@ class Stage(LightningModule):
         return range(1)
 
     def training_step(self, batch: int) -> Tensor:
-        loss, metrics = self.loss()
+        loss, metrics = self.whole_loss()
         require_finite([loss], f"The loss at update {self.global_step + 1}")
         # Logging costs more than a small update does, so it is skipped unless it will be written.
         if self.trainer._logger_connector.should_update_logs:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.func import functional_call
 
-from controllers.base import Transition
 from controllers.planning import Controller
+from controllers.transition import Transition
 from controllers.tuning.gradients import Condition, Weights
 from worldmodel.dynamics.encoder import State
 from worldmodel.networks import ActionValues, Situation, combine, pick, sample
@@ -33,7 +33,7 @@ def bellman(critic: ActionValues, rule: Rule, steps: Transition) -> Condition:
 
     def terms(weights: Weights, steps: Transition) -> tuple[Tensor, Tensor]:
         q, later = (functional_call(critic, weights, (at,)) for at in (steps.now, steps.next))
-        value = (rule.tilt(later, steps.next.practice).exp() * later).sum(-1)
+        value = (rule.tilt(later, steps.next).exp() * later).sum(-1)
         taken = pick(q, steps.action)
         return taken / critic.scale, (taken - steps.reward - steps.carry * value) / critic.scale
 

@@ -5,14 +5,20 @@ from typing import Any
 import jinja2
 from torch import Tensor
 
+from evaluation.conduct import Steps
 from evaluation.evidence import Evidence
 from evaluation.report import figures, model_figures, words
+from evaluation.report.visited import visited
 from worldmodel.dynamics.diagnostics import Diagnostics
 from worldmodel.logs.schema import Schema
 
 
 def render_report(
-    results: dict[str, Any], schema: Schema, evidence: Evidence, diagnostics: Diagnostics
+    results: dict[str, Any],
+    schema: Schema,
+    evidence: Evidence,
+    diagnostics: Diagnostics,
+    steps: dict[str, Steps],
 ) -> str:
     episodes = evidence.episodes
     policy, practice = (
@@ -25,10 +31,17 @@ def render_report(
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )
-    templates.filters |= {"number": words.number, "span": words.span, "percent": "{:.0%}".format}
+    templates.filters |= {
+        "number": words.number,
+        "span": words.span,
+        "percent": "{:.0%}".format,
+        "share": words.share,
+    }
     return templates.get_template("report.html").render(
         results=results,
-        headline=words.HEADLINES[results["verdict"]],
+        headline=words.headline(results),
+        statuses=words.STATUSES,
+        visited=visited(schema, steps),
         estimators=words.ESTIMATOR_NAMES,
         values=figures.values(results),
         baselines=words.BASELINE_NAMES,

@@ -7,6 +7,12 @@ HEADLINES = {
     "worse": "The policy does worse than logged practice",
     "inconclusive": "These logs cannot tell whether the policy is better",
 }
+STATUSES = {
+    "met": "met",
+    "unconfirmed": "not confirmed",
+    "exceeded": "may be broken",
+    "broken": "broken",
+}
 BASELINE_NAMES = {
     "random": "Random",
     "no_treatment": "No treatment",
@@ -32,6 +38,20 @@ def number(value: float | None) -> str:
     return f"{value:,.0f}" if 100 <= abs(value) < 1e9 else f"{value:#.3g}"
 
 
+def share(value: float | None) -> str:
+    return "none" if value is None else f"{value:.{1 + (value < 0.01)}%}"
+
+
+def headline(results: dict[str, Any]) -> str:
+    """A limit that is broken, or not shown to hold, is as much the finding as the value is."""
+    statuses = {row["status"] for row in results["constraints"].values()}
+    if "broken" in statuses and results["verdict"] != "worse":
+        return "The policy breaks a limit"
+    if results["verdict"] == "better" and "unconfirmed" in statuses:
+        return f"{HEADLINES['better']}, but its limits are not confirmed"
+    return HEADLINES[results["verdict"]]
+
+
 def span(estimate: dict[str, Any]) -> str:
     if estimate["low"] is None:
         return "no interval"
@@ -39,7 +59,7 @@ def span(estimate: dict[str, Any]) -> str:
 
 
 def summary(results: dict[str, Any]) -> str:
-    lines = [f"Verdict: {results['verdict']}. {HEADLINES[results['verdict']]}."]
+    lines = [f"Verdict: {results['verdict']}. {headline(results)}."]
     lines += [f"  - {reason}" for reason in results["reasons"]]
     lines.append(f"{'':<18}{'value':>9}  95% interval")
     for key, label in (
@@ -50,6 +70,12 @@ def summary(results: dict[str, Any]) -> str:
         lines.append(f"{label:<18}{number(results[key]['value']):>9}  {span(results[key])}")
     if "true_value" in results:
         lines.append(f"{'True value':<18}{number(results['true_value']):>9}")
+    for name, row in results["constraints"].items():
+        cost, limit = row["policy"], row["limit"]
+        lines.append(
+            f"{name:<18}{number(cost['value']):>9}  {span(cost)}; "
+            f"limit {limit if limit == 'logged' else number(limit)}, {STATUSES[row['status']]}"
+        )
     policy, test = results["policy"], results["test"]
     lines.append(
         f"By {policy['estimator']} on {test['episodes']:,} held-out episodes, "

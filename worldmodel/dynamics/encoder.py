@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 from worldmodel.dynamics.cores import CORES
 from worldmodel.dynamics.layout import ActionEmbedding, Layout, Row
 from worldmodel.dynamics.prototypes import Prototypes
-from worldmodel.logs.episodes import Episodes
+from worldmodel.logs.episodes import UNKNOWN, Episodes
 from worldmodel.logs.schema import Schema
 from worldmodel.networks import mlp, zeroed
 
@@ -32,6 +32,8 @@ class State(NamedTuple):
     """[B] The step of the latest observation: -1 before the first."""
     cell: Tensor
     """[B] The prototype nearest to the latest observation."""
+    action: Tensor
+    """[B] The action that led to it, or UNKNOWN."""
 
 
 class Encoder(nn.Module):
@@ -61,9 +63,8 @@ class Encoder(nn.Module):
         """n histories in which nothing has happened yet."""
         sizes = self.belief_size, self.core.size, self.layout.n_slots, self.n_gaps
         belief, memory, known, age = (torch.zeros(n, size) for size in sizes)
-        return State(
-            belief, memory, known, age, torch.full((n,), -1), torch.zeros(n, dtype=torch.long)
-        )
+        step, cell, action = (torch.full((n,), value) for value in (-1, 0, UNKNOWN))
+        return State(belief, memory, known, age, step, cell, action)
 
     def observe(self, state: State, action: Tensor, row: Row) -> State:
         """Extend each history by an action and the row that followed it."""
@@ -71,7 +72,8 @@ class Encoder(nn.Module):
         age = (state.age + 1) * (1 - row.measured[:, self.layout.gaps])
         seen = self._see(known, age)
         memory = self.core.step(seen + self.action(action), state.memory)
-        return self._state(seen, memory, known, age, state.step + 1)
+        index = action.argmax(-1) if action.is_floating_point() else action
+        return self._state(seen, memory, known, age, state.step + 1, index)
 
     def forward(self, episodes: Episodes) -> State:
         """The state at every row: the same as `observe` step by step, in one pass."""
@@ -79,14 +81,21 @@ class Encoder(nn.Module):
         fresh, count = known.measured[:, self.layout.gaps] > 0, episodes.step[:, None] + 1.0
         age = count - episodes.carry_forward(count.expand_as(fresh), fresh)
         seen = self._see(known, age)
-        inputs = seen + self.action(episodes.previous_action)
-        return self._state(seen, self._remember(inputs, episodes), known, age, episodes.step)
+        previous = episodes.previous_action
+        memory = self._remember(seen + self.action(previous), episodes)
+        return self._state(seen, memory, known, age, episodes.step, previous)
 
     def row(self, state: State) -> Row:
         """The latest values, and which of them are fresh."""
         measured = torch.ones(len(state.age), self.layout.n_columns)
         measured[:, self.layout.gaps] = (state.age == 0).float()
         return Row(state.known, measured)
+
+    def latest(self, state: State) -> Tensor:
+        """[B, F] The latest values as encoded columns. NaN for one that was never measured."""
+        ever = torch.ones(len(state.age), self.layout.n_columns)
+        ever[:, self.layout.gaps] = (state.age <= state.step[:, None]).float()
+        return self.layout.collapse(Row(state.known.detach(), ever))
 
     def _see(self, known: Row, age: Tensor) -> Tensor:
         """Besides the latest values: how stale each is, and each scale as a number."""
@@ -112,10 +121,14 @@ class Encoder(nn.Module):
         packed = PackedSequence(inputs.index_select(0, order), position.bincount())
         return self.core.run(packed).index_select(0, order.argsort())
 
-    def _state(self, seen: Tensor, memory: Tensor, known: Row, age: Tensor, step: Tensor) -> State:
+    def _state(
+        self, seen: Tensor, memory: Tensor, known: Row, age: Tensor, step: Tensor, action: Tensor
+    ) -> State:
         summary = nn.functional.layer_norm(seen + self.recall(memory), seen.shape[1:])
         belief = torch.cat([summary, self._clock(step)], dim=-1)
-        return State(belief, memory, known.values, age, step, self.prototypes.nearest(known))
+        return State(
+            belief, memory, known.values, age, step, self.prototypes.nearest(known), action
+        )
 
     def _clock(self, step: Tensor) -> Tensor:
         """Time gone, held at the longest training episode; and the horizon's nearness, twice."""

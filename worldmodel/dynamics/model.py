@@ -12,7 +12,9 @@ from worldmodel.dynamics.layout import Layout
 from worldmodel.dynamics.prototypes import find_prototypes
 from worldmodel.dynamics.starts import Starts
 from worldmodel.dynamics.transition import Dynamics, Followed
+from worldmodel.guardian import Guard
 from worldmodel.logs.episodes import UNKNOWN, Episodes
+from worldmodel.logs.rulebook import Review, Rulebook
 from worldmodel.logs.schema import Schema
 from worldmodel.networks import NEVER, Situation, mlp, take
 
@@ -49,6 +51,8 @@ class WorldModel(nn.Module):
         self.starts = Starts(schema, sizes.starts)
         closes = schema.needs[layout.column] * (layout.code == 0)[:, None]
         self.register_buffer("closes", closes, persistent=False)
+        self.guard = Guard(Rulebook(schema, {}))
+        """Set for a controller, and saved with it."""
 
     @classmethod
     @torch.no_grad()
@@ -98,6 +102,14 @@ class WorldModel(nn.Module):
         closed = (state.known.detach() @ self.closes).round()
         return closed == closed.amin(-1, keepdim=True)
 
+    def lawful(self, state: State) -> Tensor:
+        """[B, A] Of those, the ones that the hard rules leave in imagined histories."""
+        rulebook, allowed = self.guard.rulebook, self.allowed(state)
+        if not rulebook.rules:
+            return allowed
+        latest = rulebook.decode(self.encoder.latest(state))
+        return rulebook.lawful(latest, rulebook.choices[state.action], allowed)
+
     def _choices(self, state: State) -> Tensor:
         """[B, A] Logged practice's logits. None is so low that its probability rounds to zero."""
         logits = self.practice(state.belief)
@@ -107,8 +119,16 @@ class WorldModel(nn.Module):
         top = logits.detach().masked_fill(closed, NEVER).amax(-1, keepdim=True)
         return logits.clamp(min=top - 60).masked_fill(closed, NEVER)
 
-    def situation(self, state: State) -> Situation:
-        return Situation(state.belief, state.cell, self._choices(state).softmax(-1))
+    def situation(self, state: State, review: Review | None = None) -> Situation:
+        """Real histories come with a `review` of their raw values. Imagined ones have no other."""
+        at = Situation.unguarded(state.belief, state.cell, self._choices(state).softmax(-1))
+        rulebook, guardian = self.guard
+        if rulebook.rules:
+            at = at._replace(lawful=review.lawful if review else self.lawful(state))
+        if guardian is None:
+            return at
+        familiar = review.familiar[:, None] if review else True
+        return at._replace(supported=guardian(state.known) & familiar)
 
     def losses(self, episodes: Episodes) -> dict[str, Tensor]:
         """[N] each: the parts of the negative log-likelihood of the logs."""

@@ -8,6 +8,7 @@ from torch import Tensor
 
 UNKNOWN = -1
 """The index of an action that was not recorded."""
+BY_ROW = ("obs", "action", "reward", "source", "propensity", "cost", "lawful", "familiar")
 
 
 def offsets_of(lengths: Tensor) -> Tensor:
@@ -41,6 +42,12 @@ class Episodes:
     """[N] Each row's place among all the table's decisions."""
     propensity: Tensor | None = None
     """[N] Logged probability of the logged action."""
+    cost: Tensor | None = None
+    """[N, C] The cost of each constraint. NaN where it is not known."""
+    lawful: Tensor | None = None
+    """[N, A] What the masks and the hard rules leave a policy. Practice may have done otherwise."""
+    familiar: Tensor | None = None
+    """[N] False where the latest raw values hold something that training never saw."""
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -124,15 +131,8 @@ class Episodes:
         )
 
     def _with_rows(self, rows: Tensor, offsets: Tensor) -> "Episodes":
-        return replace(
-            self,
-            offsets=offsets,
-            obs=self.obs[rows],
-            action=self.action[rows],
-            reward=self.reward[rows],
-            propensity=None if self.propensity is None else self.propensity[rows],
-            source=self.source[rows],
-        )
+        parts = {name: part for name in BY_ROW if (part := getattr(self, name)) is not None}
+        return replace(self, offsets=offsets, **{name: part[rows] for name, part in parts.items()})
 
     def pad(self, values: Tensor, fill: float = 0.0) -> Tensor:
         """[N, ...] to [E, T, ...], with `fill` after each episode's last row."""

@@ -2,8 +2,8 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -15,14 +15,17 @@ from torch import Tensor
 from worldmodel.errors import InputError
 from worldmodel.logs.allowed import mask_column, refuse_broken_masks
 from worldmodel.logs.annotations import read_annotations
+from worldmodel.logs.batches import in_order
 from worldmodel.logs.config import DataConfig
 from worldmodel.logs.episodes import UNKNOWN, Episodes
 from worldmodel.logs.files import from_frame, read_table
 from worldmodel.logs.rewards import Formula, Rewards
+from worldmodel.logs.rulebook import Deadlock, Review, Rulebook
 from worldmodel.logs.schema import ActionColumn, Feature, Schema
 from worldmodel.logs.splits import Splits, split_by_group
 from worldmodel.logs.table import Table
 from worldmodel.logs.timeline import Timeline
+from worldmodel.networks import join
 
 MOST_ACTIONS = 1024
 MOST_CATEGORIES = 500
@@ -40,28 +43,43 @@ class Logs:
     annotations: Tensor | None
     """[N, A] The annotated return of other actions. NaN where there is none."""
     unused_annotations: dict[str, int]
+    costs: dict[str, Formula]
+    """What each column of `episodes.cost` is."""
+    rulebook: Rulebook
 
     def split(self, *names: str) -> Episodes:
         """The episodes of `train`, `validation` or `test`, or of several."""
         return self.episodes.select(self.splits.of(*names))
 
     def digest(self) -> str:
-        """A hash of what was read, whatever the file's spelling. Annotations are not in it."""
+        """A hash of what was read, whatever the file's spelling. Annotations are not in it.
+
+        Costs follow a plus sign, since the world model does not depend on them.
+        """
         unused = None if self.schema.allowed else {"allowed"}
         digest = hashlib.sha256(self.schema.model_dump_json(exclude=unused).encode())
         for field in fields(self.episodes):
             part = getattr(self.episodes, field.name)
-            if part is not None:
+            if part is not None and field.name not in ("cost", "lawful", "familiar"):
                 digest.update(part.nan_to_num(math.inf).numpy().tobytes())
-        return digest.hexdigest()
+        if (cost := self.episodes.cost) is None:
+            return digest.hexdigest()
+        own = hashlib.sha256(cost.nan_to_num(math.inf).numpy().tobytes())
+        return f"{digest.hexdigest()}+{own.hexdigest()}"
 
 
 def read_logs(
-    config: DataConfig, seed: int = 0, frame: Any = None, also: Sequence[str] = ()
+    config: DataConfig,
+    seed: int = 0,
+    frame: Any = None,
+    also: Sequence[str] = (),
+    costs: Mapping[str, str] | None = None,
+    rules: Mapping[str, str] | None = None,
 ) -> Logs:
     """Read `config.path`, or a pandas or polars frame. Only training rows shape the schema.
 
-    `also` names numeric columns that the caller will read from the table.
+    `also` names numeric columns that the caller will read from the table. `costs` and `rules`
+    are expressions by name.
     """
     if frame is not None:
         table = from_frame(frame, config.decimal)
@@ -70,16 +88,20 @@ def read_logs(
     else:
         table = read_table(config.path, config.columns, config.decimal)
     texts = {"reward": config.reward, "outcome": config.outcome}
-    formulas = {key: Formula(text, key, table) for key, text in texts.items() if text is not None}
-    used = [*config.columns, *also, *(s for f in formulas.values() for s in f.sources.values())]
+    formulas = {
+        k: Formula(text, f"data.{k}", table) for k, text in texts.items() if text is not None
+    }
+    spent = {k: Formula(text, f"constraints.{k}", table) for k, text in (costs or {}).items()}
+    sources = (s for f in (*formulas.values(), *spent.values()) for s in f.sources.values())
+    used = [*config.columns, *also, *sources]
     table.settle_decimal(name for name in used if name not in (config.episode, config.group))
 
     at = Timeline.of(table, config)
     splits = split_by_group(at.group, seed)
     in_training = np.isin(at.episode, at.episode[at.seen[at.first[splits.train]]])
     # In time order, so that sums round alike however the file's rows are sorted.
-    in_order = np.concatenate([at.seen, at.following[at.last]])
-    training_rows = in_order[(in_order >= 0) & in_training[in_order]]
+    ordered = np.concatenate([at.seen, at.following[at.last]])
+    training_rows = ordered[(ordered >= 0) & in_training[ordered]]
 
     columns = {name: _feature_column(table, config, name, at) for name in config.roles}
     choices = {name: _action_column(table, config, name) for name in config.actions}
@@ -114,10 +136,39 @@ def read_logs(
         source=torch.arange(len(at.acted)),
         propensity=_propensity(table, config.propensity, at, action) if config.propensity else None,
     )
+    rulebook = Rulebook(schema, rules or {})
+    lawful, familiar = _review(rulebook, rulebook.read(columns), episodes, table, at)
+    cost = [formula.evaluate([formula.expression], config, at) for formula in spent.values()]
+    episodes = replace(
+        episodes,
+        cost=torch.cat(cost, 1).float() if cost else None,
+        lawful=lawful,
+        familiar=familiar,
+    )
     annotations, unused = None, dict[str, int]()
     if config.annotations:
         annotations, unused = read_annotations(config, table, at, schema, episodes.action)
-    return Logs(schema, episodes, splits, table, at, columns, annotations, unused)
+    return Logs(schema, episodes, splits, table, at, columns, annotations, unused, spent, rulebook)
+
+
+def _review(
+    rulebook: Rulebook, raw: Tensor, episodes: Episodes, table: Table, at: Timeline
+) -> Review:
+    """Of every decision, from the raw values [rows, F] of the table."""
+    parts = []
+    for chunk in in_order(episodes):
+        values = raw[at.seen[chunk.source.numpy()]]
+        present = ~values.isnan()
+        never = chunk.carry_forward(present.float(), present) == 0
+        latest = chunk.carry_forward(values, present).masked_fill(never, torch.nan)
+        previous, allowed = chunk.previous_action, rulebook.schema.open_actions(chunk.obs)
+        try:
+            parts.append(rulebook.review(latest, rulebook.choices[previous], allowed))
+        except Deadlock as error:
+            source, row = table.place(at.acted[chunk.source[error.row]])
+            advice = "Add an exception to one of them, so that some action is always left."
+            raise InputError(f"{source}, row {row}: {error.problem} {advice}") from None
+    return join(*parts)
 
 
 def _feature_column(table: Table, config: DataConfig, name: str, at: Timeline) -> pl.Series:

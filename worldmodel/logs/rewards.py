@@ -20,12 +20,12 @@ LARGEST = 1e15
 
 
 class Formula:
-    """`data.reward` or `data.outcome`, with its names tied to the table's columns."""
+    """A reward, an outcome or a cost, with its names tied to the table's columns."""
 
-    def __init__(self, text: str, key: str, table: Table) -> None:
+    def __init__(self, text: str, label: str, table: Table) -> None:
         self.table, self.is_column = table, text in table
         make = Expression.column if self.is_column else Expression.parse
-        self.expression = make(text, f"data.{key}")
+        self.expression = make(text, label)
         self.sources = {name: self._source(name) for name in self.expression.names}
         """The column that each name reads: X, for next_X."""
 

@@ -6,11 +6,12 @@ import torch
 
 from worldmodel.logs.reading import Logs
 from worldmodel.logs.schema import Feature, spellings
+from worldmodel.networks import pick
 
 
 def summarise(logs: Logs) -> str:
-    sections = [_cohort(logs), _features(logs), _actions(logs), _rewards(logs)]
-    return "\n\n".join("\n".join(lines) for lines in sections)
+    sections = [_cohort(logs), _features(logs), _actions(logs), _rewards(logs), _safety(logs)]
+    return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
 def _cohort(logs: Logs) -> list[str]:
@@ -81,4 +82,18 @@ def _rewards(logs: Logs) -> list[str]:
             f"  {name}: {known.min() + 0:.5g} to {known.max() + 0:.5g}, "
             f"mean {known.mean() + 0:.5g}; missing {len(values) - len(known)}"
         )
+    return lines
+
+
+def _safety(logs: Logs) -> list[str]:
+    episodes, lines = logs.episodes, []
+    if episodes.cost is not None:
+        lines.append("Costs")
+        for name, cost in zip(logs.costs, episodes.cost.double().T, strict=True):
+            total, missing = cost.nansum() / len(episodes), int(cost.isnan().sum())
+            lines.append(f"  {name}: {total + 0:.5g} recorded an episode; missing {missing}")
+    if logs.rulebook.rules:
+        assert episodes.lawful is not None
+        against = ~pick(episodes.lawful, episodes.action) & episodes.acted
+        lines.append(f"Logged decisions that the rules would forbid: {int(against.sum())}")
     return lines

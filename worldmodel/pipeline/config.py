@@ -7,7 +7,7 @@ import io
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel, Field, PrivateAttr, ValidationError
 from ruamel.yaml import YAML, YAMLError
@@ -15,6 +15,7 @@ from ruamel.yaml import YAML, YAMLError
 from worldmodel.errors import InputError
 from worldmodel.logs.config import DataConfig, Section
 from worldmodel.processes import ProcessConfig
+from worldmodel.safety import Constraint, GuardConfig, HardRule
 
 PATH_KEYS = ("data.path", "data.annotations", "process.path")
 TEXT_KEYS = {*PATH_KEYS, "data.reward", "data.outcome", "data.time_format", "data.decimal"}
@@ -34,6 +35,9 @@ class Config(Section):
     """Unless given: the run folder's, or 0."""
     data: DataConfig
     process: ProcessConfig | None = None
+    constraints: dict[str, Constraint] = {}
+    rules: dict[str, HardRule] = {}
+    guard: GuardConfig = GuardConfig()
     model: dict[str, Any] = {}
     controller: dict[str, Any] = {}
     finetune: dict[str, Any] = {}
@@ -73,7 +77,8 @@ def to_yaml(values: Mapping[str, Any]) -> str:
 
 
 def parse_override(key: str, text: str) -> Any:
-    return text if key in TEXT_KEYS and text != "null" else read_yaml(text, f"--{key}")
+    is_text = key in TEXT_KEYS or key.endswith((".cost", ".forbid"))
+    return text if is_text and text != "null" else read_yaml(text, f"--{key}")
 
 
 def load_config(
@@ -129,15 +134,12 @@ NEEDED = {
     "data.episode": "Name the column that tells episodes apart. One continuous series is not "
     "supported.",
 }
-UNSUPPORTED = {"constraints"}
 
 
 def _explain(error: ValidationError) -> str:
     # A misspelled key is also a missing one, and the misspelling is the more useful to hear of.
     first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
     key = ".".join(map(str, first["loc"]))
-    if key in UNSUPPORTED:
-        return f"{key} is not supported by this version. Remove it."
     if first["type"] == "extra_forbidden":
         known = _keys_beside(first["loc"])
         close = difflib.get_close_matches(str(first["loc"][-1]).lower(), known, n=1)
@@ -145,15 +147,20 @@ def _explain(error: ValidationError) -> str:
         return f"unknown key {key}. {hint}"
     if first["type"] == "missing" or (key in NEEDED and first["input"] is None):
         return f"{key} is missing. {NEEDED.get(key, 'Add it.')}"
+    if first["type"] == "model_type":
+        return f"{key} holds keys and values: {', '.join(_keys_beside((*first['loc'], '')))}."
     problem = first["msg"].removeprefix("Value error, ")
     return f"{key}: {problem[0].lower()}{problem[1:]}."
 
 
 def _keys_beside(location: tuple[int | str, ...]) -> list[str]:
     section: Any = Config
-    for part in location[:-1]:
+    parts = iter(location[:-1])
+    for part in parts:
         if part in section.model_fields:
             kind = section.model_fields[part].annotation
             kinds = (k for k in (kind, *get_args(kind)) if isinstance(k, type))
             section = next(k for k in kinds if issubclass(k, BaseModel))
+            if get_origin(kind) is dict:
+                next(parts, None)  # A name of the user's own.
     return [key for key in section.model_fields if key != "provenance"]

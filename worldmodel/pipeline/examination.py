@@ -8,20 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from evaluation import targets
+from evaluation import conduct, targets
 from evaluation.annotations import Notes
 from evaluation.behaviour import describe_behaviour
+from evaluation.evidence import Evidence
 from evaluation.examiner import Examiner
 from evaluation.judge import compare, judge, without_interval
+from evaluation.limits import judge_cost, overrule
 from evaluation.report import render_report
 from worldmodel import saved
 from worldmodel.beliefs import Beliefs
 from worldmodel.dynamics.diagnostics import diagnose
 from worldmodel.dynamics.forecasts import forecast
 from worldmodel.dynamics.model import WorldModel
+from worldmodel.guardian import Guard, Guardian
 from worldmodel.logs.reading import Logs
 from worldmodel.logs.splits import Splits, cross_fitting_folds
-from worldmodel.networks import Situation, sample
+from worldmodel.logs.table import plain
+from worldmodel.networks import Situation
 from worldmodel.pipeline.config import Config
 from worldmodel.pipeline.fitting import Fitting
 from worldmodel.pipeline.truth import true_value
@@ -40,6 +44,13 @@ def fit_model(fitting: Fitting, logs: Logs, splits: Splits) -> WorldModel:
         fitting.module.prepare(logs.schema, train, validation)
         fitting.fit()
     return fitting.module.model.eval()
+
+
+def fit_guard(config: Config, logs: Logs) -> Guard:
+    if config.guard.kind == "none":
+        return Guard(logs.rulebook)
+    train, held_out = (logs.split(n).within(config.data.horizon) for n in ("train", "validation"))
+    return Guard(logs.rulebook, Guardian.fit(config.guard, logs.schema, train, held_out))
 
 
 def cross_fitted(config: Config, logs: Logs, folder: Path) -> Examiner:
@@ -65,8 +76,11 @@ def notes_of(config: Config, logs: Logs, is_given: bool) -> Notes | None:
 def likelihood_model(run: saved.Run) -> WorldModel:
     """A model whose beliefs are the policy's: the first, unless fine-tuning fitted another."""
     tuning = run.tuning or {}
-    is_new = tuning.get("kept") and tuning.get("focus")
-    return run.model if is_new else saved.load_model(run.path / "model")
+    if tuning.get("kept") and tuning.get("focus"):
+        return run.model
+    model = saved.load_model(run.path / "model")
+    model.guard = run.model.guard
+    return model
 
 
 def held_out(
@@ -99,6 +113,7 @@ def examine(
         choose, critic = run.policy.rule, run.critic
         seen, test = examiner.folds[0].seen, examiner.logs
     else:
+        model.guard = fit_guard(config, logs)
         seen, test = (Beliefs.of(model, logs.split(n), config.discount) for n in ("train", "test"))
         choose, critic = targets.cloned(target, seen), None
 
@@ -109,9 +124,7 @@ def examine(
         [target], values if critic is None else examiner.deflate(target, values)
     )
     results = judge(evidence, notes, config.evaluate.resamples, config.seed or 0)
-    imagined = imagined_returns(
-        model, lambda s, _: sample(choose(model.situation(s))), test, spread_starts(test, 4000)
-    )
+    imagined = imagined_returns(model, lambda at, _: choose(at), test, spread_starts(test, 4000))
     results["estimates"]["model"] = without_interval(imagined)
     results["test"]["reads"] = test_reads
     torch.manual_seed(config.seed or 0)
@@ -125,11 +138,60 @@ def examine(
         "horizon": config.data.horizon,
         "stage": run.stage if given is None else "given",
     }
+    steps = {
+        "logged": conduct.logged_steps(model, test),
+        "model_practice": conduct.imagined_steps(model, test, lambda at: at.practice),
+        "model_policy": conduct.imagined_steps(model, test, choose),
+    }
+    results |= {
+        "constraints": _constraints(
+            config, examiner, target, run.limits if given is None else {}, given is None
+        ),
+        "rules": logs.rulebook.texts,
+        "support": conduct.support(model, steps),
+        "conduct": _conduct(logs, model, evidence, steps),
+    }
+    results |= overrule(results)
     if results["stage"] == "finetune":
         results["finetune"] = _tuning(config, logs, run, examiner, results["policy"])
     if given is None:
         results |= true_value(config, run.policy)
-    return results, render_report(results, model.schema, evidence, diagnostics)
+    return results, render_report(results, model.schema, evidence, diagnostics, steps)
+
+
+def _constraints(
+    config: Config,
+    examiner: Examiner,
+    target: targets.Target,
+    training: dict[str, Any],
+    is_learned: bool,
+) -> dict[str, Any]:
+    found = {}
+    for (name, constraint), own in zip(
+        config.constraints.items(), examiner.for_costs(), strict=True
+    ):
+        values = own.fit([target])
+        (evidence,) = own.evidence([target], own.deflate(target, values) if is_learned else values)
+        judged = judge_cost(evidence, constraint.limit, config.evaluate.resamples, config.seed or 0)
+        found[name] = judged | {"training": training.get(name)}
+    return found
+
+
+def _conduct(
+    logs: Logs, model: WorldModel, evidence: Evidence, steps: dict[str, conduct.Steps]
+) -> dict[str, Any]:
+    actions = {plain(column.name) for column in model.schema.actions}
+    return {
+        "concordance": conduct.concordance(evidence.logs, evidence.policy),
+        # A cost that reads an action is a budget, and does not say that the state was unsafe.
+        "intensification": {
+            name: conduct.intensification(model, evidence.logs, evidence.policy, i)
+            for i, (name, cost) in enumerate(logs.costs.items())
+            if not actions & set(map(plain, cost.sources.values()))
+        },
+        "mortality": conduct.mortality(model, logs.split("train"), steps),
+        "action_change": conduct.action_change(model, steps),
+    }
 
 
 def _tuning(
@@ -160,7 +222,7 @@ def _tuning(
         before = figures(
             compare(evidence, config.evaluate.resamples, config.seed or 0), first.model
         )
-    return {"focus": None} | run.tuning | {"before": before, "after": after}
+    return {"focus": None, "keeps_limits": True} | run.tuning | {"before": before, "after": after}
 
 
 def _baselines(

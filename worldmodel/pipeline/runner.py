@@ -7,6 +7,7 @@ import torch
 
 import controllers
 from controllers import Controller
+from controllers.audit import SUPPORT
 from evaluation.evidence import refuse_if_too_ragged
 from evaluation.report import summary
 from worldmodel.dynamics.training import FitModel
@@ -18,6 +19,7 @@ from worldmodel.pipeline.config import Config
 from worldmodel.pipeline.fitting import check_sections
 from worldmodel.pipeline.folder import STAGES, RunFolder
 from worldmodel.pipeline.stages import Stages
+from worldmodel.safety import GuardConfig
 from worldmodel.saved import read_json
 
 NEEDS = {
@@ -26,6 +28,12 @@ NEEDS = {
     "evaluate": ("controller", "fit-controller"),
 }
 FEWEST_GROUPS = 3
+UNGUARDED = {
+    "constraints": {},
+    "rules": {},
+    "guard": GuardConfig(kind="none").model_dump(exclude_none=True),
+}
+"""What a folder that does not record these sections was trained with."""
 BUILT_IN = {
     f"{module.__module__}.{module.__name__}"
     for module in (FitModel, *(getattr(controllers, name) for name in controllers.__all__))
@@ -59,12 +67,14 @@ def run_stages(
         todo = _to_run(folder, only, overwrite, given is not None, plans)
         kept = [s for s in folder.finished() if STAGES.index(s) < STAGES.index(todo[0])]
         if kept:
-            record = folder.record()
+            record = UNGUARDED | folder.record()
             relied_on = [] if only else kept
             # A folder may name only our own classes. Any other must come from the config.
             if only == "finetune":
                 relied_on = [s for s in kept if record[s]["class_path"] not in BUILT_IN]
-            _refuse_changes(folder, record, resolved, data_hash, relied_on)
+            if "controller" in kept and "guard" not in config.model_fields_set:
+                resolved["guard"] = record["guard"]
+            _refuse_changes(folder, record, resolved, data_hash, relied_on, "controller" in kept)
             resolved |= {stage: record[stage] for stage in kept}
         stages = Stages(config, logs, fittings, out, resolved, given)
         for stage in todo:
@@ -102,12 +112,16 @@ def _refuse_changes(
     resolved: dict[str, Any],
     data_hash: str,
     sections: list[str],
+    has_controller: bool,
 ) -> None:
     """A new split or new rewards under old weights would leak test episodes, or mislead."""
-    changed = [key for key in ("seed", "discount") if record.get(key) != resolved[key]]
+    keys = ["seed", "discount", *(UNGUARDED if has_controller else ())]
+    changed = [key for key in keys if record.get(key) != resolved[key]]
     # Only the settings that were recorded count: an earlier release had fewer.
     changed += [s for s in sections if any(resolved[s].get(k) != v for k, v in record[s].items())]
-    if not changed and record["provenance"].get("data_hash") != data_hash:
+    parts = slice(None if has_controller else 1)
+    then = str(record["provenance"].get("data_hash"))
+    if not changed and then.split("+")[parts] != data_hash.split("+")[parts]:
         changed = ["data"]
     if changed:
         raise InputError(
@@ -134,7 +148,17 @@ def _refuse_unlearnable(config: Config, logs: Logs, is_given: bool) -> None:
             f"{source}: the training split takes fewer than two different actions, so there is "
             "no choice to learn. Check data.actions with `worldmodel check`."
         )
-    if config.discount == 1 and config.data.horizon is None and not train.terminated.any():
+    endless = config.data.horizon is None and not train.terminated.any()
+    if endless and config.constraints:
+        raise InputError(
+            f"{source}: no training episode ends, so a constraint's total has no limit. "
+            "Set data.horizon."
+        )
+    if SUPPORT in config.constraints:
+        raise InputError(
+            f"{config.source}: the guard's own limit is called {SUPPORT!r}. Rename yours."
+        )
+    if endless and config.discount == 1:
         raise InputError(
             f"{source}: no training episode ends, so at discount 1 the value has no limit. "
             "Set data.horizon, or a discount below 1."

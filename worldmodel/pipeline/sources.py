@@ -8,6 +8,7 @@ import polars as pl
 from torch import Tensor
 
 from worldmodel.errors import InputError
+from worldmodel.guardian import refuse_if_too_wide
 from worldmodel.logs.given import PolicyFunction, from_columns, from_function
 from worldmodel.logs.reading import Logs, read_logs
 from worldmodel.pipeline.config import Config
@@ -22,7 +23,11 @@ def read(config: Config, frame: Any = None) -> Logs:
     seed = config.seed or 0
     if frame is None and config.data.path is None and config.process:
         frame = config.process.simulate(seed)
-    return read_logs(config.data, seed, frame, also=config.evaluate.policy_columns or ())
+    costs = {name: constraint.cost for name, constraint in config.constraints.items()}
+    rules = {name: rule.condition for name, rule in config.rules.items()}
+    logs = read_logs(config.data, seed, frame, config.evaluate.policy_columns or (), costs, rules)
+    refuse_if_too_wide(config.guard, logs.schema)
+    return logs
 
 
 def given_policy(

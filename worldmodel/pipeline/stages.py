@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from controllers import Controller
+from controllers import BaseController, Controller
+from controllers.audit import Demands
 from controllers.tuning.relevance import relevant_columns
 from controllers.validation import Earlier
 from worldmodel import saved
@@ -18,15 +19,18 @@ from worldmodel.dynamics.diagnostics import diagnose
 from worldmodel.dynamics.finishing import finish
 from worldmodel.dynamics.model import WorldModel
 from worldmodel.errors import InputError
+from worldmodel.guardian import Guard
 from worldmodel.logs.reading import Logs
 from worldmodel.pipeline.board import log_diagnostics
 from worldmodel.pipeline.config import Config
-from worldmodel.pipeline.examination import examine, fit_model, notes_of
+from worldmodel.pipeline.examination import examine, fit_guard, fit_model, notes_of
 from worldmodel.pipeline.fitting import Fitting
 from worldmodel.pipeline.folder import RunFolder
 
 log = logging.getLogger(__name__)
 LIMITS = ("max_epochs", "max_steps")
+NEWER_PARTS = ("noise.", "drift.", "rule.price")
+"""A planner of an earlier release may lack these, and then starts fresh ones."""
 
 
 @dataclass
@@ -60,11 +64,14 @@ class Stages:
 
     def controller(self, scratch: Path) -> None:
         fitting, model = self.fittings.pop("controller"), saved.load_model(self.folder / "model")
-        fitting.module.prepare(
-            model, self.beliefs(model, "train"), self.beliefs(model, "validation")
-        )
+        model.guard = fit_guard(self.config, self.logs)
+        self._prepare(fitting.module, model)
         fitting.fit()
-        _save_controller(scratch / "controller", fitting.module)
+        _save_controller(scratch / "controller", fitting.module, model)
+
+    def _prepare(self, controller: BaseController, model: WorldModel) -> None:
+        controller.demands = Demands(self.config.constraints, self.resolved["guard"].get("chance"))
+        controller.prepare(model, self.beliefs(model, "train"), self.beliefs(model, "validation"))
 
     def _again(self, stage: str) -> Fitting:
         """An earlier stage as it was run. A folder gives its trainer nothing but limits."""
@@ -77,29 +84,28 @@ class Stages:
 
     def _planner(self) -> Controller:
         """The trained controller, ready to go on training."""
-        controller, model = (
+        controller, run = (
             self._again("controller").module,
-            saved.load_model(self.folder / "model"),
+            saved.load_run(self.folder, "controller"),
         )
         if not isinstance(controller, Controller):
             raise InputError(
                 f"{type(controller).__name__} does not plan in the world model, so fine-tuning "
                 "the model would not change it. Run evaluate next."
             )
-        controller.prepare(model, self.beliefs(model, "train"), self.beliefs(model, "validation"))
-        # A planner of format 1 has no noise head, and starts a fresh one.
-        fresh = controller.noise.state_dict(prefix="noise.")
+        self._prepare(controller, run.model)
+        controller.lagrangian.findings = run.limits
+        fresh = {n: t for n, t in controller.state_dict().items() if n.startswith(NEWER_PARTS)}
         saved.read_weights(self.folder / "controller" / "planner.safetensors", controller, fresh)
         return controller
 
-    def _refitted(self, relevant: Tensor) -> Controller:
+    def _refitted(self, relevant: Tensor, guard: Guard) -> Controller:
         """A new controller, planned in a new model that is spent on these columns."""
         modelling, planning = self._again("model"), self._again("controller")
         modelling.module.relevant = relevant
-        model, train = self._fit_model(modelling)
-        planning.module.prepare(
-            model.requires_grad_(False), train, self.beliefs(model, "validation")
-        )
+        model, _ = self._fit_model(modelling)
+        model.guard = guard
+        self._prepare(planning.module, model.requires_grad_(False))
         planning.fit()
         return planning.module
 
@@ -110,7 +116,9 @@ class Stages:
         if fitting.module.refit and (relevant := relevant_columns(controller)) is not None:
             focus = [f.name for f in compress(self.logs.schema.observed, relevant)]
             log.info("Fitting the model again, on the columns that matter: %s", ", ".join(focus))
-            controller = self._refitted(relevant)
+            first = controller.lagrangian
+            controller = self._refitted(relevant, first.audit.model.guard)
+            controller.lagrangian.findings = first.findings
             # The first critic was just shown to be wrong, so the new one compares the two.
             earlier = Earlier(
                 controller.validation, *controller.read(controller.validation), earlier.policy
@@ -119,8 +127,8 @@ class Stages:
         fitting.fit()
         folder, outcome = scratch / "finetune", fitting.module.outcome
         if outcome["kept"]:
-            _save_controller(folder, controller)
-            saved.save_model(folder, controller.imagination.simulator.model)
+            _save_controller(folder, controller, model := controller.imagination.simulator.model)
+            saved.save_model(folder, model)
         else:
             for stage in ("model", "controller"):
                 shutil.copytree(self.folder / stage, folder, dirs_exist_ok=True)
@@ -133,7 +141,8 @@ class Stages:
         saved.write_json(scratch / "results.json", results)
 
 
-def _save_controller(folder: Path, controller: Any) -> None:
+def _save_controller(folder: Path, controller: BaseController, model: WorldModel) -> None:
     folder.mkdir()
+    saved.save_guard(folder, model.guard, controller.lagrangian.findings)
     saved.write_weights(folder / "rule.safetensors", controller.rule)
     saved.write_weights(folder / "planner.safetensors", controller)

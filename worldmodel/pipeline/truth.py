@@ -14,7 +14,13 @@ from worldmodel.processes.env import Columns
 from worldmodel.processes.rollouts import log_episodes, returns
 
 log = logging.getLogger(__name__)
-EPISODES = {"sepsis": 20_000, "icu-sepsis": 20_000, "gymic": 20_000, "gymnasium": 2000}
+EPISODES = {
+    "sepsis": 20_000,
+    "icu-sepsis": 20_000,
+    "gymic": 20_000,
+    "overdose": 4000,
+    "gymnasium": 2000,
+}
 
 
 def true_value(config: Config, policy: Policy, share: float = 1.0) -> dict[str, float]:

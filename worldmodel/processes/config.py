@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, Field, FiniteFloat, PositiveInt, model_validator
 
 from worldmodel.errors import InputError
-from worldmodel.processes import icu_sepsis, sepsis
+from worldmodel.processes import icu_sepsis, overdose, sepsis
 from worldmodel.processes.custom import CustomEnv
 from worldmodel.processes.env import ColumnEnv, Columns, TabularEnv
 from worldmodel.processes.gymic import GymicEnv
@@ -47,7 +47,7 @@ def _starting_with(
 
 
 class ProcessConfig(BaseModel, extra="forbid"):
-    name: Literal["sepsis", "icu-sepsis", "gymic", "gymnasium"]
+    name: Literal["sepsis", "icu-sepsis", "gymic", "overdose", "gymnasium"]
     episodes: PositiveInt = Field(default=20_000, le=2_000_000)
     random: float = Field(default=0.0, ge=0, le=1)
     """The share of steps at which the clinician acts uniformly at random."""
@@ -90,6 +90,8 @@ class ProcessConfig(BaseModel, extra="forbid"):
     def make(self, num_envs: int) -> ColumnEnv:
         if self.name == "gymic":
             return GymicEnv(Path(self.path or ""), num_envs, restart=False)
+        if self.name == "overdose":
+            return overdose.OverdoseEnv(num_envs)
         if self.env:
             return CustomEnv(self.env, self.env_args or {}, num_envs)
         return TabularEnv(self.process, num_envs, self.distractors)
@@ -113,6 +115,9 @@ class ProcessConfig(BaseModel, extra="forbid"):
             function = self.policy and pkgutil.resolve_name(self.policy)
         except (ImportError, AttributeError, ValueError) as error:
             raise InputError(f"process.policy: cannot import {self.policy!r}. {error}") from error
+        if self.name == "overdose" and not function:
+            usual = with_random_draws(overdose.PRACTICE[None], self.random)
+            return lambda _, alive: (usual.repeat(len(alive), axis=0), {})
 
         def choose(seen: Columns, alive: NDArray) -> tuple[NDArray, Columns]:
             everything = np.ones(len(alive))

@@ -43,6 +43,24 @@ def log_episodes(env: ColumnEnv, practice: Practice, seed: int) -> pl.DataFrame:
     return pl.concat(steps).sort("episode", "step")
 
 
+def following(policy: "Policy", env: ColumnEnv, seed: int) -> Practice:
+    """The deployed `act`, as a practice whose episodes can be logged once."""
+    state, running = policy.start(env.num_envs, seed=seed), np.arange(env.num_envs)
+
+    def choose(seen: Columns, alive: NDArray) -> tuple[NDArray, Columns]:
+        nonlocal state, running
+        advice, state = policy.act(seen, state.keep(np.isin(running, alive)))
+        running = alive
+        return np.eye(env.n_actions)[_joint(advice, env)], {}
+
+    return choose
+
+
+def _joint(advice: Columns, env: ColumnEnv) -> NDArray:
+    parts = [advice[name].astype(int) for name in env.actions]
+    return np.asarray(np.ravel_multi_index(parts, tuple(env.actions.values())))
+
+
 def returns(env: ColumnEnv, policy: "Policy", discount: float, seed: int) -> NDArray:
     """The return of one episode in each environment, played through the deployed `act`.
 
@@ -57,9 +75,8 @@ def returns(env: ColumnEnv, policy: "Policy", discount: float, seed: int) -> NDA
         total += best[0, env.state].max(1)
     for step in range(env.max_steps):
         advice, state = policy.act({name: values[alive] for name, values in obs.items()}, state)
-        parts = [advice[name].astype(int) for name in env.actions]
         action = np.zeros(env.num_envs, dtype=int)
-        action[alive] = np.ravel_multi_index(parts, tuple(env.actions.values()))
+        action[alive] = _joint(advice, env)
         q = best[step, env.state[alive]] if isinstance(env, TabularEnv) else None
         obs, reward, terminated, truncated, _ = env.step(action)
         earned = reward[alive] if q is None else q[np.arange(len(q)), action[alive]] - q.max(1)

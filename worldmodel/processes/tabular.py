@@ -88,6 +88,22 @@ class TabularProcess:
         """The exact value of an episode."""
         return float(self.start @ _value_of(self.action_values(policy, discount)[0], policy))
 
+    def priced_optimum(self, cost: NDArray, price: float) -> tuple[float, float]:
+        """The expected total cost and the value of the best policy, if each action [A] is charged.
+
+        These points, and the lines between them, are the best value at each limit on that cost.
+        """
+        value, spent = np.zeros((2, len(self.start)))
+        states = np.arange(len(self.start))
+        for _ in range(self.max_steps):
+            q, later = (
+                self.backup(value, 1.0),
+                cost + self.transitions.expect(spent * ~self.terminal),
+            )
+            best = (q - price * later).argmax(axis=1)
+            value, spent = q[states, best], later[states, best]
+        return float(self.start @ spent), float(self.start @ value)
+
 
 def _value_of(q: NDArray, policy: NDArray | None) -> NDArray:
     return q.max(axis=1) if policy is None else (policy * q).sum(axis=1)

@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
@@ -11,10 +12,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import polars as pl
 import torch
+from filelock import FileLock
 from matplotlib.figure import Figure
 
 from worldmodel import __version__
-from worldmodel.pipeline.folder import atomically
+from worldmodel.pipeline.config import Config
+from worldmodel.pipeline.folder import RunFolder, atomically
+from worldmodel.pipeline.runner import run_stages
 from worldmodel.progress import track
 
 Record = dict[str, Any]
@@ -61,6 +65,21 @@ def gather(
             pool.shutdown(cancel_futures=True)
     records = [record for path in paths.values() for record in json.loads(path.read_text())]
     return pl.DataFrame(records, infer_schema_length=None)
+
+
+def shared_stages(
+    config: Config, name: str, stages: list[str], table: pl.DataFrame, options: Options
+) -> Path:
+    """A run folder with these stages, which the first job to ask makes. Each notes its seconds."""
+    folder = options.out / "stages" / __version__ / name
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / ".making"):
+        for stage in stages:
+            if stage not in RunFolder(folder).finished():
+                started = time.perf_counter()
+                run_stages(config, folder, stage, frame=table)
+                (folder / f"{stage}.seconds").write_text(str(time.perf_counter() - started))
+    return folder
 
 
 def spread(values: Sequence[float]) -> str:

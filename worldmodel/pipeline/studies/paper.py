@@ -20,10 +20,17 @@ from worldmodel import __version__, saved
 from worldmodel.beliefs import Beliefs
 from worldmodel.pipeline import sources
 from worldmodel.pipeline.config import Config, load_config
-from worldmodel.pipeline.folder import RunFolder, atomically
+from worldmodel.pipeline.folder import atomically
 from worldmodel.pipeline.runner import run_stages
 from worldmodel.pipeline.studies import paper_tables, policies
-from worldmodel.pipeline.studies.common import QUIET, Options, Record, gather, publish
+from worldmodel.pipeline.studies.common import (
+    QUIET,
+    Options,
+    Record,
+    gather,
+    publish,
+    shared_stages,
+)
 from worldmodel.pipeline.studies.online import train_online
 from worldmodel.pipeline.truth import baselines, memoryless_value, true_value
 
@@ -76,29 +83,25 @@ def config_of(job: Job, gymic: Path | None, settings: dict[str, Any]) -> Config:
     if job.process == "gymic-grid":
         checkout = {"process.path": str(gymic)}
         own = checkout | {"data.context": load_config("gymic", checkout).data.context}
-    return load_config(
-        job.process, own | QUIET | {"seed": job.seed, "process.episodes": EPISODES} | settings
-    )
+    # The paper has no guard.
+    same = {"seed": job.seed, "process.episodes": EPISODES, "guard": False}
+    return load_config(job.process, own | QUIET | same | settings)
 
 
 def _shared(job: Job, options: Options) -> tuple[Path, pl.DataFrame, pl.DataFrame]:
     """The folder of a seed's two-stage run, its logs and its annotations. They are made once."""
-    folder = options.out / "stages" / __version__ / f"{job.process}-{job.seed}"
-    config, logs, notes = config_of(job, options.gymic, {}), folder / "logs.pq", folder / "notes.pq"
+    config, name = config_of(job, options.gymic, {}), f"{job.process}-{job.seed}"
+    logs, notes = (options.out / "logs" / __version__ / f"{name}{end}.pq" for end in ("", "-notes"))
     assert config.process
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / ".making"):
+    logs.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(logs.with_suffix(".making")):
         if not logs.exists():
             table = config.process.simulate(job.seed)
             with atomically(logs) as first, atomically(notes) as second:
                 table.write_parquet(first)
                 config.process.replay(table, job.seed).write_parquet(second)
-        table = pl.read_parquet(logs)
-        for stage in ("model", "controller"):
-            if stage not in RunFolder(folder).finished():
-                started = time.perf_counter()
-                run_stages(config, folder, stage, frame=table)
-                (folder / f"{stage}.seconds").write_text(str(time.perf_counter() - started))
+    table = pl.read_parquet(logs)
+    folder = shared_stages(config, name, ["model", "controller"], table, options)
     return folder, table, pl.read_parquet(notes)
 
 

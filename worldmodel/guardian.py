@@ -1,0 +1,104 @@
+"""Where the logs give support: a classifier of (state, action) pairs (Yan et al., 2025).
+
+A state is the latest value of each column. The belief would not do: it keeps only what helped to
+predict the logs, and so can map a row that was never seen onto a usual one.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from worldmodel.dynamics.layout import Layout
+from worldmodel.errors import InputError
+from worldmodel.logs.batches import in_order
+from worldmodel.logs.episodes import Episodes
+from worldmodel.logs.rulebook import Rulebook
+from worldmodel.logs.schema import Schema
+from worldmodel.networks import pick
+from worldmodel.safety import GuardConfig
+from worldmodel.support import Density, Neighbours, Polynomial, Score
+
+CHUNK_ROWS = 512
+ROUNDING = 1e-3
+"""Steps that tie with the threshold stay supported, however a batch rounds their scores."""
+
+
+def coordinates(schema: Schema) -> Tensor:
+    """[V, D] From slots to a point: a z-score for each number, and one-hot categories."""
+    blocks = [
+        (torch.tensor(f.levels)[:, None] - f.mean) / (f.std or 1)
+        if f.levels
+        else torch.eye(max(1, f.n_codes))
+        for f in schema.features
+    ]
+    return torch.block_diag(*blocks)
+
+
+def refuse_if_too_wide(config: GuardConfig, schema: Schema) -> None:
+    size = coordinates(schema).shape[1]
+    if config.kind == "polynomial" and not Polynomial.fits(size, config.degree, schema.n_actions):
+        raise InputError(
+            f"guard: a polynomial of degree {config.degree} in {size} dimensions, for each of "
+            f"{schema.n_actions} actions, is too large. Lower guard.degree, or use kind density."
+        )
+
+
+class Guardian(nn.Module):
+    """A pair is supported if its score reaches the threshold."""
+
+    to_points: Tensor
+
+    def __init__(self, schema: Schema, score: Score, threshold: float, rate: float) -> None:
+        super().__init__()
+        self.score, self.threshold = score, threshold
+        self.rate = rate
+        """The share of steps from new groups that it flags, if they are like the logged ones."""
+        self.register_buffer("to_points", coordinates(schema), persistent=False)
+
+    @classmethod
+    @torch.no_grad()
+    def fit(
+        cls, config: GuardConfig, schema: Schema, train: Episodes, held_out: Episodes
+    ) -> "Guardian":
+        """Training steps shape the score. Their own scores are too high to set its threshold."""
+        known, action = _steps(schema, train)
+        logged, score = (known @ coordinates(schema), action, schema.n_actions), Score()
+        if config.kind == "polynomial":
+            score = Polynomial.fit(*logged, config.degree, config.false_alarms)
+        elif config.kind == "neighbours":
+            score = Neighbours.fit(*logged, config.neighbours)
+        else:
+            score = Density.fit(*logged, config.bandwidth)
+        guardian, (known, action) = cls(schema, score, -1e30, 0.0), _steps(schema, held_out)
+        scores = pick(guardian.scores(known), action)
+        if len(scores := scores[scores.isfinite()]):
+            # A new step is below the k-th lowest of n with chance k / (n + 1).
+            k = max(1, math.floor(config.false_alarms * (len(scores) + 1)))
+            guardian.threshold = float(scores.kthvalue(k).values) - ROUNDING
+            guardian.rate = max(config.false_alarms, k / (len(scores) + 1))
+        return guardian
+
+    @torch.no_grad()
+    def scores(self, known: Tensor) -> Tensor:
+        """[B, A] From the latest values [B, V]."""
+        return torch.cat([self.score(part @ self.to_points) for part in known.split(CHUNK_ROWS)])
+
+    def forward(self, known: Tensor) -> Tensor:
+        """[B, A] True for the supported actions."""
+        return self.scores(known) >= self.threshold
+
+
+def _steps(schema: Schema, episodes: Episodes) -> tuple[Tensor, Tensor]:
+    """The latest values and the action, at each step whose action was recorded."""
+    layout = Layout(schema.features)
+    known = torch.cat([layout.filled(chunk).values[chunk.acted] for chunk in in_order(episodes)])
+    return known, episodes.action[episodes.acted]
+
+
+class Guard(NamedTuple):
+    """What stands between a controller and its actions."""
+
+    rulebook: Rulebook
+    guardian: Guardian | None = None

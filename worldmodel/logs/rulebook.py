@@ -1,0 +1,146 @@
+"""What is decided from raw values, since encoding rounds and clips them: hard rules, and whether
+a row holds something that training never saw."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+import torch
+from torch import Tensor
+
+from worldmodel.errors import InputError
+from worldmodel.logs.expressions import Categories, Expression
+from worldmodel.logs.schema import Schema, codes
+from worldmodel.logs.table import plain
+
+UNSEEN = -1.0
+"""The code of a category that training never saw."""
+
+
+class Review(NamedTuple):
+    """What the raw values say about B histories."""
+
+    lawful: Tensor
+    """[B, A] The actions that the masks and the rules leave open."""
+    familiar: Tensor
+    """[B] False for a new category, a value off a scale, or a gap where training had none."""
+
+
+class Rulebook:
+    """Each rule is a condition on the latest values, the action, and the action before it.
+
+    `latest` is [B, F] and `previous` [B, action columns]. Both are in the user's units, with
+    categories as positions and NaN for what is unknown.
+    """
+
+    def __init__(self, schema: Schema, rules: Mapping[str, str]) -> None:
+        self.schema, self.texts = schema, dict(rules)
+        self.rules = {name: Expression.parse(text, f"rules.{name}") for name, text in rules.items()}
+        self.places = {n: self._place(n, rule) for rule in self.rules.values() for n in rule.names}
+        parts = torch.unravel_index(torch.arange(schema.n_actions), schema.action_shape)
+        columns = [
+            part.double()
+            if column.is_text
+            else torch.tensor(column.values, dtype=torch.float64)[part]
+            for column, part in zip(schema.actions, parts, strict=True)
+        ]
+        self.choices = torch.nn.functional.pad(torch.stack(columns, 1), (0, 0, 0, 1), value=np.nan)
+        """[A + 1, action columns] What `act` returns. The last row is what UNKNOWN indexes."""
+        ranges = [
+            [0, np.inf] if f.categories else f.levels or [-np.inf, np.inf] for f in schema.features
+        ]
+        self.low, self.high = torch.tensor([[r[0], r[-1]] for r in ranges], dtype=torch.float64).T
+        self.gaps = torch.tensor([feature.gaps for feature in schema.features])
+
+    def _place(self, name: str, rule: Expression) -> int:
+        """The position of a name among the features, the actions, and then the previous actions."""
+        actions = [column.name for column in self.schema.actions]
+        known = [*(f.name for f in self.schema.features), *actions]
+        known += [f"previous_{action}" for action in actions]
+        if name in known or (name := plain(name)) in (known := list(map(plain, known))):
+            return known.index(name)
+        raise InputError(
+            f"{rule.label}: a rule is checked before acting, so it can read only observation, "
+            f"context, exogenous and action columns, and previous_X for an action X. "
+            f"Correct {next(n for n in rule.names if plain(n) == name)!r}."
+        )
+
+    def read(self, columns: Mapping[str, pl.Series]) -> Tensor:
+        """[rows, F] Raw feature columns."""
+        values = [
+            np.where(
+                column.is_null(), np.nan, np.nan_to_num(codes(column, f.categories), nan=UNSEEN)
+            )
+            if f.categories
+            else column.to_numpy()
+            for f in self.schema.features
+            for column in [columns[f.name]]
+        ]
+        return torch.from_numpy(np.stack(values, axis=1))
+
+    def read_actions(self, columns: Mapping[str, pl.Series]) -> Tensor:
+        """[rows, action columns] Doses as they were given, and not as their bins."""
+        values = [
+            c.encode(columns[c.name]) if c.is_text else columns[c.name].to_numpy()
+            for c in self.schema.actions
+        ]
+        return torch.from_numpy(np.stack(values, axis=1))
+
+    def decode(self, obs: Tensor) -> Tensor:
+        """[B, F] From encoded features, for imagined rows. Only what the rules read is filled."""
+        latest = obs.double()
+        for i in {i for i in self.places.values() if i < obs.shape[1]}:
+            if not (feature := self.schema.features[i]).categories:
+                values = feature.decode(obs[:, i].numpy())
+                # A replayed 65 must not come back from single precision as 64.999998.
+                digits = 4 - int(np.floor(np.log10(feature.std or 1)))
+                latest[:, i] = torch.from_numpy(values if feature.levels else values.round(digits))
+        return latest
+
+    def broken(self, latest: Tensor, previous: Tensor) -> Tensor:
+        """[R, B, A] 1 where an action breaks a rule, and NaN where that cannot be told."""
+        values = [*latest.T[..., None], *self.choices[:-1].T[:, None], *previous.T[..., None]]
+        actions = [list(map(str, c.values)) if c.is_text else [] for c in self.schema.actions]
+        words = [*(feature.categories for feature in self.schema.features), *actions, *actions]
+        columns = {
+            name: Categories(values[i].masked_fill(values[i] < 0, torch.nan), words[i])
+            if words[i]
+            else values[i]
+            for name, i in self.places.items()
+        }
+        shape = len(latest), self.schema.n_actions
+        holds = torch.stack([rule(columns).double().expand(shape) for rule in self.rules.values()])
+        return torch.where(holds.isnan(), torch.nan, holds != 0)
+
+    def lawful(self, latest: Tensor, previous: Tensor, allowed: Tensor) -> Tensor:
+        """[B, A] Of the `allowed` actions, those that break fewest rules.
+
+        One that may break a rule is taken only if every other may too.
+        """
+        if not self.rules:
+            return allowed
+        faults = self.broken(latest, previous).nan_to_num(2.0**-10).sum(0)
+        faults = faults.masked_fill(~allowed, torch.inf)
+        return faults == faults.amin(-1, keepdim=True)
+
+    def review(self, latest: Tensor, previous: Tensor, allowed: Tensor) -> Review:
+        """For real histories. Raises `Deadlock` if one is left with no action."""
+        lawful = self.lawful(latest, previous, allowed)
+        if self.rules:
+            broken = self.broken(latest, previous) == 1
+            for row in (broken.any(0) & lawful).any(-1).nonzero()[:1, 0].tolist():
+                names = [n for n, b in zip(self.rules, broken[:, row], strict=True) if b.any()]
+                raise Deadlock(row, names)
+        slack = 1e-6 * (self.high - self.low).nan_to_num(posinf=0).clamp(min=1)
+        inside = (latest >= self.low - slack) & (latest <= self.high + slack)
+        return Review(lawful, (inside | latest.isnan() & self.gaps).all(-1))
+
+
+class Deadlock(InputError):
+    """Every action breaks a rule."""
+
+    def __init__(self, row: int, names: list[str]) -> None:
+        self.row = row
+        self.problem = f"every action breaks one of the rules {', '.join(names)}."
+        super().__init__(f"In the episode at position {row}, {self.problem}")
