@@ -86,7 +86,7 @@ class FineTune(Stage):
         self.batches = shuffled(_numbered(train.episodes), self.batch_rows)
 
         self.trust = controller.rule.trust.clone()
-        self.was_feasible = controller.lagrangian.feasible
+        self.infeasible = controller.lagrangian.infeasible
         self.doubted = controller.rule.left | (controller.rule.trust < 1)
         controller.unsettle()
         self.objectives = objectives_for(self.objective, self.ess_penalty, controller, notes)
@@ -185,7 +185,7 @@ class FineTune(Stage):
         controller.rule.left &= self.doubted
         controller.rule.trust.clamp_(min=self.trust)
         controller.keep_limits()
-        keeps_limits = controller.lagrangian.feasible or not self.was_feasible
+        keeps_limits = controller.lagrangian.infeasible <= self.infeasible
         change, error = map(float, self.earlier.gain_of(controller.rule))
         # Validation is too noisy to confirm a small gain, so only a sign of harm undoes the work.
         self.outcome: dict[str, Any] = {

@@ -69,9 +69,8 @@ class Lagrangian:
         for i in among:
             critic, target = self.rule.costs[i], self.targets[i]
             follow(target, critic, TARGET_RATE)
-            wanted = pick(costs[:, i], batch.action) + goes_on * (policy * target(batch.next)).sum(
-                -1
-            )
+            later = (policy * target(batch.next)).sum(-1)
+            wanted = pick(costs[:, i], batch.action) + goes_on * later
             errors = (pick(critic(batch.now), batch.action) - wanted) / self.audit.scale[i]
             first, second = errors.view(-1, 2).T
             total = total + ((first + second) ** 2 + CONTRAST * (first - second) ** 2).mean() / 4
@@ -141,5 +140,5 @@ class Lagrangian:
                 log.warning(text, name, found["limit"], found["reached"], found["margin"])
 
     @property
-    def feasible(self) -> bool:
-        return all(found["feasible"] for found in self.findings.values())
+    def infeasible(self) -> set[str]:
+        return {name for name, found in self.findings.items() if not found["feasible"]}

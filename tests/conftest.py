@@ -11,6 +11,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker trains `clinic_run`, and runs all the tests that need it."""
+    for item in items:
+        if "clinic_run" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("clinic"))
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

@@ -37,7 +37,7 @@ def test_gains_from_fine_tuning_are_paired_by_seed():
     rows = [(0, policies.BEFORE, 1.0), (1, policies.BEFORE, 5.0)]
     rows += [(1, policies.OURS, 5.3), (0, policies.OURS, 1.1), (0, "random", 0.0)]
     records = pl.DataFrame(rows, ["seed", "policy", "value"], orient="row")
-    assert policies.gains(records.with_columns(setup=pl.lit("s"))).row(0)[1:] == pytest.approx(
+    assert policies.gains(records.with_columns(setup=pl.lit("s"))).row(0)[2:] == pytest.approx(
         (0.2, 0.1)
     )
 

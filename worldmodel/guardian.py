@@ -64,13 +64,7 @@ class Guardian(nn.Module):
     ) -> "Guardian":
         """Training steps shape the score. Their own scores are too high to set its threshold."""
         known, action = _steps(schema, train)
-        logged, score = (known @ coordinates(schema), action, schema.n_actions), Score()
-        if config.kind == "polynomial":
-            score = Polynomial.fit(*logged, config.degree, config.false_alarms)
-        elif config.kind == "neighbours":
-            score = Neighbours.fit(*logged, config.neighbours)
-        else:
-            score = Density.fit(*logged, config.bandwidth)
+        score = _fit_score(config, known @ coordinates(schema), action, schema.n_actions)
         guardian, (known, action) = cls(schema, score, -1e30, 0.0), _steps(schema, held_out)
         scores = pick(guardian.scores(known), action)
         if len(scores := scores[scores.isfinite()]):
@@ -88,6 +82,14 @@ class Guardian(nn.Module):
     def forward(self, known: Tensor) -> Tensor:
         """[B, A] True for the supported actions."""
         return self.scores(known) >= self.threshold
+
+
+def _fit_score(config: GuardConfig, points: Tensor, action: Tensor, n_actions: int) -> Score:
+    if config.kind == "polynomial":
+        return Polynomial.fit(points, action, n_actions, config.degree, config.false_alarms)
+    if config.kind == "neighbours":
+        return Neighbours.fit(points, action, n_actions, config.neighbours)
+    return Density.fit(points, action, n_actions, config.bandwidth)
 
 
 def _steps(schema: Schema, episodes: Episodes) -> tuple[Tensor, Tensor]:

@@ -15,7 +15,7 @@ STAGE_COMMANDS = {
     "finetune": ("finetune", "fine-tune the world model for the decision"),
     "evaluate": ("evaluate", "judge the controller on the test split, and draw the report"),
 }
-STUDIES = ["calibration", "objectives", "paper", "policies", "safety", "width"]
+STUDIES = ["calibration", "paper", "policies", "safety", "width"]
 CONFIG_HELP = "a YAML file, or a preset: sepsis, icu-sepsis, gymic, gymic-grid or overdose"
 OVERRIDES = "Any config key can be set here too, as in --data.path=stays.csv."
 

@@ -11,10 +11,9 @@ from torch import Tensor
 from evaluation import conduct, targets
 from evaluation.annotations import Notes
 from evaluation.behaviour import describe_behaviour
-from evaluation.evidence import Evidence
 from evaluation.examiner import Examiner
 from evaluation.judge import compare, judge, without_interval
-from evaluation.limits import judge_cost, overrule
+from evaluation.limits import overrule
 from evaluation.report import render_report
 from worldmodel import saved
 from worldmodel.beliefs import Beliefs
@@ -24,8 +23,8 @@ from worldmodel.dynamics.model import WorldModel
 from worldmodel.guardian import Guard, Guardian
 from worldmodel.logs.reading import Logs
 from worldmodel.logs.splits import Splits, cross_fitting_folds
-from worldmodel.logs.table import plain
 from worldmodel.networks import Situation
+from worldmodel.pipeline import oversight
 from worldmodel.pipeline.config import Config
 from worldmodel.pipeline.fitting import Fitting
 from worldmodel.pipeline.truth import true_value
@@ -138,18 +137,17 @@ def examine(
         "horizon": config.data.horizon,
         "stage": run.stage if given is None else "given",
     }
+    limits = run.limits if given is None else None
     steps = {
         "logged": conduct.logged_steps(model, test),
         "model_practice": conduct.imagined_steps(model, test, lambda at: at.practice),
         "model_policy": conduct.imagined_steps(model, test, choose),
     }
     results |= {
-        "constraints": _constraints(
-            config, examiner, target, run.limits if given is None else {}, given is None
-        ),
+        "constraints": oversight.constraints(config, examiner, target, limits),
         "rules": logs.rulebook.texts,
-        "support": conduct.support(model, steps),
-        "conduct": _conduct(logs, model, evidence, steps),
+        "support": oversight.support(model, steps, limits),
+        "conduct": oversight.measures(logs, model, evidence, steps),
     }
     results |= overrule(results)
     if results["stage"] == "finetune":
@@ -157,41 +155,6 @@ def examine(
     if given is None:
         results |= true_value(config, run.policy)
     return results, render_report(results, model.schema, evidence, diagnostics, steps)
-
-
-def _constraints(
-    config: Config,
-    examiner: Examiner,
-    target: targets.Target,
-    training: dict[str, Any],
-    is_learned: bool,
-) -> dict[str, Any]:
-    found = {}
-    for (name, constraint), own in zip(
-        config.constraints.items(), examiner.for_costs(), strict=True
-    ):
-        values = own.fit([target])
-        (evidence,) = own.evidence([target], own.deflate(target, values) if is_learned else values)
-        judged = judge_cost(evidence, constraint.limit, config.evaluate.resamples, config.seed or 0)
-        found[name] = judged | {"training": training.get(name)}
-    return found
-
-
-def _conduct(
-    logs: Logs, model: WorldModel, evidence: Evidence, steps: dict[str, conduct.Steps]
-) -> dict[str, Any]:
-    actions = {plain(column.name) for column in model.schema.actions}
-    return {
-        "concordance": conduct.concordance(evidence.logs, evidence.policy),
-        # A cost that reads an action is a budget, and does not say that the state was unsafe.
-        "intensification": {
-            name: conduct.intensification(model, evidence.logs, evidence.policy, i)
-            for i, (name, cost) in enumerate(logs.costs.items())
-            if not actions & set(map(plain, cost.sources.values()))
-        },
-        "mortality": conduct.mortality(model, logs.split("train"), steps),
-        "action_change": conduct.action_change(model, steps),
-    }
 
 
 def _tuning(

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
+from worldmodel.logs.rulebook import Deadlock
 from worldmodel.pipeline.config import Config
 from worldmodel.policy import Policy
 from worldmodel.processes import ProcessConfig
@@ -41,7 +42,11 @@ def true_value(config: Config, policy: Policy, share: float = 1.0) -> dict[str, 
     if same_question:
         # Seeds of logs are below 2**31, so these episodes are never the logged ones.
         batches = process.batches(round(share * EPISODES[process.name]), 2**31 + (config.seed or 0))
-        earned = np.concatenate([returns(env, policy, config.discount, s) for _, env, s in batches])
+        try:
+            earned = np.concatenate([returns(e, policy, config.discount, s) for _, e, s in batches])
+        except Deadlock as deadlock:
+            log.warning("No true value: a true episode reached a step where %s", deadlock.problem)
+            return {}
         if np.isnan(earned).mean() < 1e-3:
             error = np.nanstd(earned) / len(earned) ** 0.5
             return {"true_value": float(np.nanmean(earned)), "true_value_error": float(error)}

@@ -35,7 +35,9 @@ SETUPS: dict[str, tuple[str, dict[str, Any]]] = {
     "icu-sepsis-200": ("icu-sepsis", {"process.episodes": 200}),
     "gymic-200": ("gymic", {"process.episodes": 200}),
 }
-OURS, BEFORE = "worldmodel", "before fine-tuning"
+OURS, BEFORE, RIVAL = "worldmodel", "before fine-tuning", "fine-tuned by weighted IS"
+RIVALLED = {"sepsis", "sepsis-2000", "icu-sepsis"}
+"""The logs that also try the other objective that needs no annotations."""
 
 
 class Job(NamedTuple):
@@ -55,25 +57,21 @@ def jobs(options: Options) -> list[Job]:
     return [Job(setup, seed) for seed in range(options.seeds or SEEDS) for setup in setups]
 
 
-def score(job: Job, options: Options, objectives: dict[str, str]) -> list[Record]:
-    """The true value before fine-tuning, and after it by each of these labelled objectives."""
+def replicate(job: Job, options: Options) -> list[Record]:
     config = config_of(job, options.gymic)
+    tunings = {OURS: {}} | ({RIVAL: {"objective": "wis"}} if job.setup in RIVALLED else {})
     assert config.process
     table, values = config.process.simulate(job.seed), {}
     with tempfile.TemporaryDirectory() as scratch:
         run_stages(config, folder := Path(scratch), "model", frame=table)
-        for label, objective in {BEFORE: "dr", **objectives}.items():
-            config.finetune["objective"] = objective
+        for label, settings in ({BEFORE: {}} | tunings).items():
+            config.finetune.update(settings)
             stage = "controller" if label == BEFORE else "finetune"
             run_stages(config, folder, stage, overwrite=True, frame=table)
             values[label] = true_value(config, saved.load_run(folder).policy)["true_value"]
     if job.seed == 0:
         values = baselines(config.process) | values
     return [job._asdict() | {"policy": name, "value": value} for name, value in values.items()]
-
-
-def replicate(job: Job, options: Options) -> list[Record]:
-    return score(job, options, {OURS: "dr"})
 
 
 def run(options: Options) -> str:
@@ -94,8 +92,11 @@ def tabulate(records: pl.DataFrame) -> pl.DataFrame:
 
 def gains(records: pl.DataFrame) -> pl.DataFrame:
     """What fine-tuning adds, paired by seed."""
-    paired, gain = records.pivot("policy", index=["setup", "seed"]), pl.col(OURS) - pl.col(BEFORE)
-    return paired.group_by("setup", maintain_order=True).agg(
+    before = records.filter(policy=BEFORE).select("setup", "seed", before="value")
+    tuned = records.filter(pl.col("policy").is_in([OURS, RIVAL]))
+    paired = tuned.join(before, on=["setup", "seed"], maintain_order="left")
+    gain = pl.col("value") - pl.col("before")
+    return paired.group_by("setup", "policy", maintain_order=True).agg(
         gain.mean().alias("gain from fine-tuning"),
         (gain.std() / gain.count().sqrt()).alias("standard error"),
     )
