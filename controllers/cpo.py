@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from pydantic import PositiveFloat
 from torch import Tensor
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
@@ -13,7 +15,7 @@ from worldmodel.beliefs import Beliefs
 from worldmodel.dynamics.model import WorldModel
 from worldmodel.networks import Situation, join, take
 
-STEPS_PER_EPOCH, STATES, DAMPING, BACKTRACKS = 10, 1024, 0.01, 8
+STEPS_PER_EPOCH, STATES, DAMPING, BACKTRACKS, SWEEPS = 10, 1024, 0.01, 8, 50
 
 
 def conjugate_gradient(
@@ -35,22 +37,24 @@ def constrained_step(gram: Tensor, excess: Tensor, radius: float) -> Tensor:
     """Maximise g.x subject to excess + B x <= 0 and x' F x / 2 <= radius.
 
     With G = [g, B], `gram` is G inverse(F) G', and x is inverse(F) G' times the result [1 + C].
-    Each multiplier of the dual is found in turn by bisection. Where no x meets a limit, its
-    multiplier grows without bound, which gives the paper's recovery step.
+    For a given step along g, the multipliers come from Hildreth's sweeps, and bisection finds the
+    longest that fits. Where no x meets the limits, this gives the paper's recovery step.
     """
-    gram, weights = gram.double(), torch.eye(len(gram), dtype=torch.float64)[0]
-    sizes = gram.diag().clamp(min=1e-30).sqrt()
+    products, limits = gram.double().numpy() + 1e-30 * np.eye(len(gram)), excess.numpy()
 
-    def scaled() -> Tensor:
-        return weights * (2 * radius / (weights @ gram @ weights).clamp(min=1e-30)).sqrt()
+    def projected(rate: float) -> tuple[NDArray, float]:
+        weights = rate * np.eye(len(gram))[0]
+        for i in list(range(1, len(gram))) * (1 if len(gram) < 3 else SWEEPS):
+            above = limits[i - 1] + products[i] @ weights
+            weights[i] = min(0.0, weights[i] - above / products[i, i])
+        return weights, weights @ products @ weights / (2 * radius)
 
-    for i in list(range(1, len(gram))) * (1 if len(gram) < 3 else 10):
-        low, high = 0.0, 1 - 1e-6
-        for _ in range(25):
-            middle = (low + high) / 2
-            weights[i] = -middle / (1 - middle) * sizes[0] / sizes[i]
-            low, high = (middle, high) if excess[i - 1] + gram[i] @ scaled() > 0 else (low, middle)
-    return scaled().float()
+    low, high = 0.0, 100 * (2 * radius / products[0, 0]) ** 0.5
+    for _ in range(20):
+        middle = (low + high) / 2
+        low, high = (middle, high) if projected(middle)[1] <= 1 else (low, middle)
+    weights, size = projected(low)
+    return torch.tensor(weights / max(1.0, size) ** 0.5, dtype=torch.float32)
 
 
 class CPO(PolicyGradient):
