@@ -23,7 +23,7 @@ FIRST_PRICE, LOWEST_PRICE, HIGHEST_PRICE = 0.1, 1e-5, 100.0
 """In deviations of the return for each deviation of the cost."""
 CONTRAST = 4.0
 """The weight of the difference between twins' errors, which is what tells actions apart."""
-TRIALS, NEAR, TARGET_RATE = 14, 0.01, 0.1
+TRIALS, NEAR, TARGET_RATE = 20, 0.01, 0.1
 
 
 class Prices:
@@ -109,7 +109,8 @@ class Lagrangian:
             return trials[-1][1].excess
 
         if ((excess := attempt(0 * trained)) > 0).any():
-            prices = Prices(torch.where((trained == 0) & (excess > 0), FIRST_PRICE, trained), 0.01)
+            start = torch.where((trained == 0) & (excess > 0), FIRST_PRICE, trained)
+            prices = Prices(start, least_step=1e-4)
             # A rule that is not trusted in full is not the one that the critics followed.
             self.watch(prices.level > 0, updates, again=bool(rule.trust < 1))
             for _ in range(TRIALS):
