@@ -3,16 +3,21 @@ BIN := .venv/bin
 # A second run gets a folder of its own, so that the first is kept.
 OUT ?= runs/sepsis$(if $(wildcard runs/sepsis),-$(shell date +%Y%m%d-%H%M%S))
 
-.PHONY: run test install
+.PHONY: run test lint pytest install
 
 run: .venv/installed
 	$(BIN)/worldmodel run sepsis --out $(OUT)
 
 test: .venv/installed-dev
+	$(MAKE) --jobs 2 lint pytest
+
+lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+pytest: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 install: .venv/installed

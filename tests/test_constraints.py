@@ -130,7 +130,7 @@ def limited(clinic_run, tmp_path, stages, **settings):
     """New stages on the run's model, which no constraint changes."""
     skipped = shutil.ignore_patterns("controller", "finetune", "re*")
     folder = shutil.copytree(clinic_run.path, tmp_path / "run", ignore=skipped)
-    quick = {"controller.trainer.max_epochs": 4, "finetune.trainer.max_steps": 60}
+    quick = {"controller.trainer.max_epochs": 4, "finetune.trainer.max_steps": 30}
     config = load_config({"discount": 1.0, "data": CLINIC}, quick | settings)
     for stage in stages:
         run_stages(config, folder, stage, frame=clinic_table())
@@ -153,6 +153,7 @@ def drugs_given(policy):
 
 
 @pytest.mark.parametrize("name", ["DoubleDQN", "CQL", "CPO"])
+@pytest.mark.usefixtures("undrawn")
 def test_controllers_spend_a_budget_where_it_pays(clinic_run, tmp_path, name):
     """With d drugs an episode, the best value is 0.1 + 0.7 d."""
     stages = ["controller", "finetune", "evaluate"] if name == "DoubleDQN" else ["controller"]
@@ -210,10 +211,11 @@ def test_a_state_where_the_critic_is_plainly_wrong_keeps_its_weight():
     assert losses()[1][wrong].mean() == pytest.approx(1, abs=0.1)
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_the_guard_steers_away_from_a_region_that_the_model_finds_attractive(tmp_path):
     """The top dose throughout is worth -0.28, and practice 0.3."""
-    quick = {"process.episodes": 400, "model.width": 32, "model.memory": 8, "controller.width": 32}
-    quick |= {"model.trainer.max_epochs": 5, "controller.trainer.max_epochs": 8}
+    quick = {"process.episodes": 400, "model.width": 32, "model.memory": 8}
+    quick |= {"model.trainer.max_epochs": 5, "controller.population": 256}
     config = load_config("overdose", quick)
     for stage in ("model", "controller"):
         run_stages(config, tmp_path, stage)

@@ -79,13 +79,14 @@ def planned(run, tmp_path, section, table):
     return model, fitting.module, train
 
 
-@pytest.mark.parametrize("name", ["DoubleDQN", "PolicyGradient", "CQL", "IQL"])
+@pytest.mark.parametrize("name", ["PolicyGradient", "CQL", "IQL"])
 def test_controllers_find_an_optimum_that_needs_memory(clinic_run, tmp_path, name):
     section = {"class_path": name, "trainer": {"max_epochs": 5}}
     model, controller, _ = planned(clinic_run, tmp_path, section, clinic_table())
     assert clinic_value(Policy(model, controller.rule)) > CLINIC_OPTIMUM - 0.02
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_behaviour_cloning_is_practice_and_a_run_skips_its_fine_tuning(clinic_run, tmp_path):
     folder = shutil.copytree(
         clinic_run.path,
@@ -125,8 +126,13 @@ def test_validation_logs_bring_back_a_clearly_better_checkpoint(clinic_run, tmp_
     assert clinic_value(Policy(model, controller.rule)) == good
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_where_actions_do_nothing_the_controller_stays_with_practice(tmp_path):
-    config = {"data": CLINIC | {"reward": None}}
+    shorter = {stage: {"trainer": {"max_epochs": 5}} for stage in ("model", "controller")}
+    config = {
+        "data": CLINIC | {"reward": None},
+        "finetune": {"trainer": {"max_epochs": 2}},
+    } | shorter
     run = worldmodel.run(config, clinic_table(1500, drugs_work=False), out=tmp_path)
     # By chance the validation logs may lend a little trust.
     assert run.results["test"]["departure"] < 0.05

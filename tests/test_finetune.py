@@ -216,6 +216,7 @@ def test_before_and_after_are_reported_and_both_splits_are_logged(clinic_run):
     assert train == pytest.approx(validation, abs=0.15)
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_a_small_model_is_fitted_again_on_the_columns_that_matter(tmp_path):
     """One dose heals each kind of wound, a step later. Thirty other columns crowd that out."""
     rng, n = np.random.default_rng(0), 5000

@@ -34,6 +34,7 @@ def with_policy(table):
     return table.with_columns(p_blue=chances[:, 0], p_red=chances[:, 1], p_rest=chances[:, 2])
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_columns_and_a_function_are_judged_alike_on_every_episode(tmp_path):
     config, table = {"discount": 1.0, "data": CLINIC, **QUICK}, with_policy(clinic_table(2000))
     run = worldmodel.run(config | COLUMNS, table, out=tmp_path / "a")
@@ -70,6 +71,7 @@ def test_bad_probabilities_are_refused(names, message):
         from_columns(logs, names)
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_requests_can_be_filled_in_and_used_and_each_evaluation_is_counted(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     table = with_policy(clinic_table(200))
@@ -135,6 +137,7 @@ def test_open_bandit_gives_the_known_figures(shared, tmp_path):
     assert results["policy"]["low"] < 0.0046 < results["policy"]["high"]
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_heartsteps_send_probability_is_found(shared, tmp_path):
     """Prompts were sent to 60% of the people who were available, and to no others."""
     data = {

@@ -9,15 +9,16 @@ import polars as pl
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from toys import CLINIC, CLINIC_LOGGED, CLINIC_OPTIMUM, clinic_table, clinic_value
+from toys import CLINIC, CLINIC_LOGGED, CLINIC_OPTIMUM, clinic_table, clinic_value, eager
 
 import worldmodel
 from worldmodel.dynamics.training import FitModel
 from worldmodel.logs.config import DataConfig
 from worldmodel.logs.reading import read_logs
+from worldmodel.pipeline import sources
 from worldmodel.pipeline.cli import main
 from worldmodel.pipeline.config import load_config, read_yaml, to_yaml
-from worldmodel.pipeline.runner import run_stages
+from worldmodel.pipeline.truth import true_value
 
 QUICK = {stage: {"trainer": {"max_steps": 6}} for stage in ("model", "controller", "finetune")}
 
@@ -83,6 +84,7 @@ def test_stage_commands_equal_run_and_a_seed_repeats():
     assert contents("a", *outputs) == contents("b", *outputs)
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_the_test_split_changes_no_weight(tmp_path):
     table = clinic_table(80)
     held_out = pl.col("stay").is_in(
@@ -99,7 +101,7 @@ def test_the_test_split_changes_no_weight(tmp_path):
     assert runs[0].results["logged"] != runs[1].results["logged"]
 
 
-@pytest.mark.usefixtures("project")
+@pytest.mark.usefixtures("project", "undrawn")
 def test_finished_work_is_neither_overwritten_nor_mixed(capsys):
     assert command("fit-controller study/c.yaml --out a") == 2
     assert "Run fit-model first" in capsys.readouterr().err
@@ -179,7 +181,7 @@ class Diverging(FitModel):
         return loss * (torch.nan if self.global_step == 3 else 1), metrics
 
 
-@pytest.mark.usefixtures("project")
+@pytest.mark.usefixtures("project", "undrawn")
 def test_a_loss_that_is_not_finite_saves_nothing_and_spoils_nothing(capsys):
     diverge = (
         "fit-model study/c.yaml --out a --overwrite --model.class_path=test_pipeline.Diverging"
@@ -204,7 +206,7 @@ def test_check_keeps_notes_on_spelling_off_standard_output(capsys):
     assert "separated by ';'" in other.err
 
 
-@pytest.mark.usefixtures("project")
+@pytest.mark.usefixtures("project", "undrawn")
 @pytest.mark.parametrize(("preset", "name"), [("sepsis", "s.csv"), ("icu-sepsis", "s.parquet")])
 def test_a_preset_runs_on_its_simulated_file(capsys, preset, name):
     assert command(f"simulate {preset} --episodes 150 --out {name}") == 0
@@ -219,12 +221,18 @@ def test_a_preset_runs_on_its_simulated_file(capsys, preset, name):
 
 
 @pytest.mark.parametrize(
-    "change", [{"data.reward": "reward - vasopressor"}, {"data.horizon": None}]
+    ("change", "scored"),
+    [({}, True), ({"data.reward": "reward - vasopressor"}, False), ({"data.horizon": None}, False)],
 )
-def test_no_true_value_is_given_for_another_question(tmp_path, change):
-    quick = {f"{stage}.trainer.max_steps": 2 for stage in QUICK} | {"process.episodes": 100}
-    run_stages(load_config("sepsis", quick | change), tmp_path)
-    assert "true_value" not in worldmodel.load(tmp_path).results
+def test_no_true_value_is_given_for_another_question(change, scored):
+    config = load_config("sepsis", {"process.episodes": 100} | change)
+    assert ("true_value" in true_value(config, eager(sources.read(config)))) == scored
+
+
+def test_no_true_value_is_given_where_the_rules_leave_a_true_episode_no_action(caplog):
+    config = load_config("overdose", {"process.episodes": 50, "rules.low.forbid": "level > 12"})
+    assert true_value(config, eager(sources.read(config))) == {}
+    assert "every action breaks one of the rules low" in caplog.text
 
 
 def test_the_report_is_self_contained_and_names_stay_text(tmp_path):
@@ -251,7 +259,8 @@ def test_the_readme_runs_on_real_stays(shared, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("stays.yaml").write_text(blocks["yaml"])
     shutil.copy(shared / "data/mimic3_demo/stays_4h.csv", "stays.csv")
-    assert command("run stays.yaml --out runs/stays") == 0
+    shorter = " ".join(f"--{stage}.trainer.max_steps=40" for stage in QUICK)
+    assert command(f"run stays.yaml --out runs/stays {shorter}") == 0
     results = worldmodel.load("runs/stays").results
     assert results["verdict"] == "inconclusive"
     assert "too small" in results["reasons"][0]

@@ -3,19 +3,16 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from toys import messy_logs, random_model, read
+from toys import eager, messy_logs, read
 
 from controllers import CPO, CQL, IQL, BehaviourCloning, DoubleDQN, PolicyGradient
 from worldmodel import InputError
 from worldmodel.beliefs import Beliefs
 from worldmodel.env import SimulatorVectorEnv
-from worldmodel.guardian import Guard
 from worldmodel.logs.config import DataConfig
 from worldmodel.logs.given import from_function
 from worldmodel.logs.summary import summarise
-from worldmodel.networks import ActionValues, pick
-from worldmodel.policy import Policy
-from worldmodel.rule import Rule
+from worldmodel.networks import pick
 from worldmodel.safety import HardRule
 
 SLOW = HardRule(action="a", max_change=0.1).condition
@@ -27,15 +24,6 @@ def dosed(rules=RULES, **keys):
     x = np.where(rng.random(300) < 0.3, np.nan, rng.normal(92, 0.3, 300).round(1))
     columns = {"id": np.arange(300) // 5, "t": np.arange(300) % 5, "x": x, "r": rng.random(300)}
     return read(columns | {"a": rng.choice([0.2, 0.3, 0.4], 300)}, rules=rules, horizon=5, **keys)
-
-
-def eager(logs):
-    """A policy that wants the last action."""
-    model, n = random_model(logs).requires_grad_(False), logs.schema.n_actions
-    model.guard = Guard(logs.rulebook)
-    values = ActionValues(model.encoder.belief_size, 5, n, 4)
-    values.table.data[:] = 100 * torch.arange(n)
-    return Policy(model, Rule(values, logs.schema.action_shape))
 
 
 @pytest.fixture(scope="module")

@@ -5,9 +5,12 @@ import polars as pl
 import torch
 
 from worldmodel.dynamics.model import Sizes, WorldModel
+from worldmodel.guardian import Guard
 from worldmodel.logs.config import DataConfig
 from worldmodel.logs.reading import read_logs
-from worldmodel.networks import Situation
+from worldmodel.networks import ActionValues, Situation
+from worldmodel.policy import Policy
+from worldmodel.rule import Rule
 
 CLINIC = {
     "episode": "stay",
@@ -123,3 +126,12 @@ def random_model(logs, core="gru"):
         for parameter in model.parameters():
             parameter += parameter.requires_grad * 0.2 * torch.randn_like(parameter)
     return model.eval()
+
+
+def eager(logs):
+    """A policy that wants the last action."""
+    model, n = random_model(logs).requires_grad_(False), logs.schema.n_actions
+    model.guard = Guard(logs.rulebook)
+    values = ActionValues(model.encoder.belief_size, 5, n, 4)
+    values.table.data[:] = 100 * torch.arange(n)
+    return Policy(model, Rule(values, logs.schema.action_shape))

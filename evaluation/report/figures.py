@@ -34,8 +34,8 @@ def inline(figure: Figure) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
 
 
-def short(text: str) -> str:
-    return text if len(text) <= 28 else text[:27] + "\u2026"
+def short(text: str, most: int = 28) -> str:
+    return text if len(text) <= most else text[: most - 1] + "\u2026"
 
 
 @style

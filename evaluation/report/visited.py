@@ -49,7 +49,7 @@ def visited(schema: Schema, steps: dict[str, Steps]) -> dict[str, str]:
         for share, (label, colour) in zip(shares, LINES.values(), strict=True):
             axes.plot(x, share, "o-" if feature.n_codes else "-", color=colour, label=label, ms=3)
         if feature.categories:
-            axes.set_xticks(x, list(map(short, feature.categories)), rotation=45, ha="right")
+            axes.set_xticks(x, [short(c, 12) for c in feature.categories], rotation=45, ha="right")
         else:
             axes.xaxis.set_major_locator(MaxNLocator(4, integer=bool(feature.levels)))
         axes.set(title=short(feature.name), ylim=(0, None))
