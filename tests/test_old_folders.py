@@ -1,4 +1,4 @@
-"""Releases 0.1.0 and 0.2.0 wrote the two folders, from `table()`. Their reports are left out."""
+"""Releases 0.1.0 to 0.3.0 wrote the folders, from `table()`. Their reports are left out."""
 
 import shutil
 from pathlib import Path
@@ -25,6 +25,12 @@ THEN = {
         [0.999918, 0.000082, 0],
         [0.998297, 0.001694, 0.000009],
     ],
+    "release_0_3": [
+        [0.000381, 0.000417, 0.999202],
+        [0.000097, 0.000143, 0.999761],
+        [0.992355, 0.007645, 0],
+        [0.979711, 0.020269, 0.000021],
+    ],
 }
 
 
@@ -48,6 +54,7 @@ def test_an_old_policy_acts_as_it_did(old):
     _, second = run.policy.act(seen, first, taken={"drug": ["rest"] * 2})
     now = torch.cat([first.probabilities, second.probabilities])
     torch.testing.assert_close(now, torch.tensor(THEN[old.name]), atol=1e-5, rtol=0)
+    assert (second.supported, run.limits) == (None, {})
     assert run.tuning["kept"] == run.results["finetune"]["kept"]
 
 
