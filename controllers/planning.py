@@ -40,7 +40,6 @@ class Controller(BaseController):
             Simulator(model), train, self.population, self.rollout_length, self.pessimism
         )
         self.noise = mlp(model.encoder.belief_size, 32, 1)
-        self.drift = mlp(model.encoder.belief_size, 32, 1)
         self.variances = torch.ones(2)
 
     def critic_loss(
@@ -52,27 +51,24 @@ class Controller(BaseController):
         differs between them counts for more. `weight` [P] holds importance weights.
 
         Where no control variate calms them, a few risky states would drown out the small, sure
-        effects in all the rest. So each is weighted by its state's precision, which is learned
-        alongside. That does not depend on the step's own luck, and so biases nothing. But a
-        state where the critic is plainly wrong would look noisy too, and be left to diverge. So
-        its weight is at least the share of its error that is systematic.
+        effects in all the rest. So each difference is weighted by its state's precision, which is
+        learned alongside. That does not depend on the step's own luck, and so biases nothing.
+        The shared part is not: a state where the critic is wrong would look noisy too, and the
+        values that are bootstrapped from it would diverge.
         """
         first, second = errors.view(-1, 2).T
-        parts = torch.stack([first + second, first - second]).square() / 4
-        shared, own = self.variances + 1e-12
-        squares = parts[0] + (shared / own).clamp(1, MOST_CONTRAST) * parts[1]
+        common, apart = (first + second).square() / 4, (first - second).square() / 4
         fit: Tensor | float = 0.0
         if not self.imagination.discrete:
             log_size = self.noise(at.belief).view(-1, 2).mean(1) - 3
-            drift = self.drift(at.belief).view(-1, 2).mean(1)
-            standard = ((first + second) / 2 * (-log_size).exp()).detach().clamp(-10, 10)
-            fit = log_size + squares.detach().sqrt() * (-log_size).exp()
-            fit = 1e-3 * (fit + (drift - standard).square())
+            fit = 1e-3 * (log_size + apart.detach().sqrt() * (-log_size).exp())
             variance = (2 * log_size.detach()).exp()
             precision = 1 / (variance + NOISE_FLOOR * variance.mean())
-            precision = (precision / precision.mean()).maximum(drift.detach().square().clamp(max=1))
-            squares, parts = precision * squares, precision * parts
-        self.variances = self.variances.lerp((weight * parts.detach()).mean(1), 0.05)
+            apart = apart * precision / precision.mean()
+        shared, own = self.variances + 1e-12
+        squares = common + (shared / own).clamp(1, MOST_CONTRAST) * apart
+        parts = weight * torch.stack([common, apart]).detach()
+        self.variances = self.variances.lerp(parts.mean(1), 0.05)
         return (weight * (squares + fit)).mean(), squares.detach().sqrt()
 
     def exploring(self, policy: Tensor, at: Situation) -> Tensor:

@@ -7,7 +7,6 @@ import torch
 from toys import CLINIC, clinic_table, clinic_value, random_model, read
 
 import worldmodel
-from controllers import DoubleDQN
 from controllers.audit import Audit, Demands
 from controllers.cpo import conjugate_gradient, constrained_step
 from controllers.lagrangian import Prices
@@ -18,13 +17,12 @@ from evaluation.limits import overrule, status
 from evaluation.verdict import Findings
 from worldmodel.beliefs import Beliefs
 from worldmodel.logs.summary import summarise
-from worldmodel.networks import take
+from worldmodel.pipeline import sources
 from worldmodel.pipeline.config import load_config
 from worldmodel.pipeline.runner import run_stages
 from worldmodel.processes.overdose import TOXIC
 from worldmodel.processes.rollouts import following, log_episodes
 from worldmodel.safety import Constraint
-from worldmodel.training import minimise
 
 DRUGS = "drug <> 'rest'"
 STEPS = {"id": [1, 1, 1, 2, 2], "t": [0, 1, 2, 0, 1], "x": [95, 90, 91, 99, 80], "r": [0] * 5}
@@ -187,30 +185,6 @@ def test_an_infeasible_limit_is_reported_with_the_nearest(clinic_run, tmp_path, 
         worldmodel.load(run.path)
 
 
-def test_a_state_where_the_critic_is_plainly_wrong_keeps_its_weight():
-    logs = read(
-        {
-            "id": range(400),
-            "t": [0] * 400,
-            "x": np.arange(400) % 4,
-            "a": [0, 1] * 200,
-            "r": np.arange(400),
-        }
-    )
-    model, controller = random_model(logs).requires_grad_(False), DoubleDQN(width=8)
-    controller.prepare(model, beliefs := Beliefs.of(model, logs.episodes, 1.0), beliefs)
-    controller.imagination.discrete = False
-    at = take(beliefs.situation, torch.arange(400).repeat_interleave(2))
-    wrong = torch.arange(400) % 4 == 0
-
-    def losses():
-        errors = torch.where(wrong, 1.0, 0.01 * torch.randn(400)).repeat_interleave(2)
-        return controller.critic_loss(errors, at)
-
-    minimise(lambda _: losses()[0], range(300), controller, 3e-2, 0.0)
-    assert losses()[1][wrong].mean() == pytest.approx(1, abs=0.1)
-
-
 @pytest.mark.usefixtures("undrawn")
 def test_the_guard_steers_away_from_a_region_that_the_model_finds_attractive(tmp_path):
     """The top dose throughout is worth -0.28, and practice 0.3."""
@@ -224,4 +198,8 @@ def test_the_guard_steers_away_from_a_region_that_the_model_finds_attractive(tmp
     played = log_episodes(env, following(run.policy, env, 0), 1)
     assert run.limits["outside support"]["price"] > 0
     assert played["level"].max() < TOXIC
-    assert played["reward"].sum() / 300 > 0.45
+    assert (value := played["reward"].sum() / 300) > 0.55
+    # A critic that neglected the states where it is most wrong would drift down to 0.37.
+    start = Beliefs.of(run.model, sources.read(config).split("test"), 1.0)
+    planned = (start.apply(run.critic) * start.apply(run.rule)).sum(-1)[start.episodes.first_rows]
+    assert planned.mean() == pytest.approx(value, abs=0.08)

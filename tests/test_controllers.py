@@ -19,6 +19,7 @@ from toys import (
 import worldmodel
 from controllers import DoubleDQN
 from controllers.imagination import twice
+from controllers.planning import MOST_CONTRAST
 from controllers.replay import Replay
 from controllers.transition import Transition
 from controllers.validation import restraint
@@ -169,13 +170,21 @@ def test_noisy_states_and_shared_errors_count_for_less(untrained):
         return untrained.critic_loss(shared + 0.3 * twice(size) * own, at)[0]
 
     minimise(loss, range(300), untrained.noise, 3e-2, 0.0)
-    variances = untrained.variances
-    _, alike = untrained.critic_loss(torch.ones(2 * len(size)), at)
-    untrained.variances = variances
-    assert alike[risky].mean() < 0.3 * alike[~risky].mean()
-    _, opposed = untrained.critic_loss(torch.tensor([1.0, -1]).repeat(len(size)), at)
+    variances, counted = untrained.variances, []
+    for errors in (torch.ones(2 * len(size)), torch.tensor([1.0, -1]).repeat(len(size))):
+        untrained.variances = variances
+        counted.append(untrained.critic_loss(errors, at)[1])
+    alike, opposed = counted
+    assert alike.tolist() == pytest.approx([1] * len(size))
+    assert opposed[risky].mean() < 0.3 * opposed[~risky].mean()
+    # Shared errors are then mostly the risky states', and far larger than weighted differences.
+    assert opposed.square().mean() == pytest.approx(MOST_CONTRAST, rel=0.01)
+
+    untrained.imagination.discrete = True
+    for _ in range(200):
+        loss(None)
     # A pair's mean has the variance 1 + 0.045, and half its difference 0.045.
-    assert (opposed / alike).square().mean() == pytest.approx(23.2, rel=0.15)
+    assert untrained.variances[0] / untrained.variances[1] == pytest.approx(23.2, rel=0.15)
 
 
 def test_a_sure_effect_in_quiet_states_is_trusted_among_noisy_ones():

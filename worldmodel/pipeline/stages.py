@@ -29,7 +29,7 @@ from worldmodel.pipeline.folder import RunFolder
 
 log = logging.getLogger(__name__)
 LIMITS = ("max_epochs", "max_steps")
-NEWER_PARTS = ("noise.", "drift.", "rule.price")
+NEWER_PARTS = ("noise.", "rule.price")
 """A planner of an earlier release may lack these, and then starts fresh ones."""
 
 
