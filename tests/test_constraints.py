@@ -9,7 +9,9 @@ from toys import CLINIC, clinic_table, clinic_value, random_model, read
 import worldmodel
 from controllers.audit import Audit, Demands
 from controllers.cpo import conjugate_gradient, constrained_step
+from controllers.finetune import FineTune
 from controllers.lagrangian import Prices
+from controllers.validation import Earlier
 from evaluation import conduct
 from evaluation.costs import CostModel
 from evaluation.intervals import Interval
@@ -122,6 +124,22 @@ def test_only_a_limit_that_seems_kept_leaves_a_better(limit, changes, expected):
     results |= overrule(results)
     assert (results["verdict"] == "better") == (expected in ("met", "unconfirmed"))
     assert any("dose" in reason for reason in results["reasons"]) == (expected != "met")
+
+
+def test_fine_tuning_is_undone_if_it_breaks_any_limit_that_was_kept():
+    logs = read(STEPS | {"a": [0, 2, 1, 1, 0]}, costs={"time": "1", "dose": "a"})
+    model, controller = random_model(logs).requires_grad_(False), DoubleDQN(width=4)
+    limits = {name: Constraint(cost="", limit=-1) for name in ("time", "dose")}
+    controller.demands = Demands(limits)
+    controller.prepare(model, beliefs := Beliefs.of(model, logs.episodes, 1.0), beliefs)
+    controller.updates_per_epoch = 1
+    for was_feasible in (True, False):
+        findings = {"time": {"feasible": False}, "dose": {"feasible": was_feasible}}
+        controller.lagrangian.findings, stage = findings, FineTune()
+        stage.prepare(controller, Earlier.of(beliefs, *controller.read(beliefs)))
+        stage.on_train_end()
+        assert stage.outcome["keeps_limits"] != was_feasible
+        assert stage.outcome["keeps_limits"] or not stage.outcome["kept"]
 
 
 def limited(clinic_run, tmp_path, stages, **settings):

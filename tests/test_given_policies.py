@@ -10,6 +10,7 @@ import pytest
 from toys import CLINIC, clinic_table
 
 import worldmodel
+from evaluation import stacking
 from worldmodel import InputError
 from worldmodel.logs.config import DataConfig
 from worldmodel.logs.given import decisions, from_columns
@@ -20,6 +21,11 @@ from worldmodel.pipeline.studies.calibration_tables import summarise, tabulate
 
 QUICK = {"model": {"width": 16, "trainer": {"max_steps": 20}}}
 COLUMNS = {"evaluate": {"policy_columns": ["p_blue", "p_red", "p_rest"]}}
+
+
+@pytest.fixture(autouse=True)
+def _shorter_fits(monkeypatch):
+    monkeypatch.setattr(stacking, "UPDATES", 100)
 
 
 def matching_drug(rows):

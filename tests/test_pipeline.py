@@ -253,11 +253,12 @@ def test_one_step_episodes_have_no_prediction_to_score(tmp_path):
     assert results["policy"]["value"] is not None
 
 
-def test_the_readme_runs_on_real_stays(shared, tmp_path, monkeypatch):
+def test_the_readme_and_the_safety_example_run_on_real_stays(shared, tmp_path, monkeypatch):
     readme = (Path(__file__).parents[1] / "README.md").read_text()
     blocks = dict(re.findall(r"```(yaml|python)\n(.*?)```", readme, re.S))
     monkeypatch.chdir(tmp_path)
-    Path("stays.yaml").write_text(blocks["yaml"])
+    manual = (Path(__file__).parents[1] / "docs/safety.md").read_text()
+    Path("stays.yaml").write_text(blocks["yaml"] + re.search(r"```yaml\n(.*?)```", manual, re.S)[1])
     shutil.copy(shared / "data/mimic3_demo/stays_4h.csv", "stays.csv")
     shorter = " ".join(f"--{stage}.trainer.max_steps=40" for stage in QUICK)
     assert command(f"run stays.yaml --out runs/stays {shorter}") == 0
@@ -265,5 +266,7 @@ def test_the_readme_runs_on_real_stays(shared, tmp_path, monkeypatch):
     assert results["verdict"] == "inconclusive"
     assert "too small" in results["reasons"][0]
     assert results["reasons"][0] in Path("runs/stays/report.html").read_text()
+    assert results["rules"]["slow_fluids"] == "input_4hourly changes by more than 1500"
+    assert "met" not in [row["status"] for row in results["constraints"].values()]
     exec(blocks["python"], names := {})
     assert set(names["action"]) == {"max_dose_vaso", "input_4hourly"}

@@ -55,6 +55,11 @@ class HardRule(Section):
         # The allowance is for rounding: 0.4 - 0.3 is a little over 0.1.
         return f'abs("{name}" - "previous_{name}") > {self.max_change * (1 + 1e-9)!r}'
 
+    @property
+    def forbidden(self) -> str:
+        """The same, for a reader."""
+        return self.forbid or f"{self.action} changes by more than {self.max_change:.10g}"
+
 
 class GuardConfig(Section):
     """How support is told, and how often a policy may leave it. docs/safety.md has each key."""

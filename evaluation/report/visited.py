@@ -53,6 +53,7 @@ def visited(schema: Schema, steps: dict[str, Steps]) -> dict[str, str]:
         else:
             axes.xaxis.set_major_locator(MaxNLocator(4, integer=bool(feature.levels)))
         axes.set(title=short(feature.name), ylim=(0, None))
+        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         figure.legend(loc="outside lower center", fontsize=8)
         drawn[feature.name] = inline(figure)

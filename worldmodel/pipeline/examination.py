@@ -145,7 +145,7 @@ def examine(
     }
     results |= {
         "constraints": oversight.constraints(config, examiner, target, limits),
-        "rules": logs.rulebook.texts,
+        "rules": {name: rule.forbidden for name, rule in config.rules.items()},
         "support": oversight.support(model, steps, limits),
         "conduct": oversight.measures(logs, model, evidence, steps),
     }
