@@ -7,6 +7,7 @@ import torch
 from toys import CLINIC, clinic_table, clinic_value, random_model, read
 
 import worldmodel
+from controllers import DoubleDQN
 from controllers.audit import Audit, Demands
 from controllers.cpo import conjugate_gradient, constrained_step
 from controllers.finetune import FineTune
