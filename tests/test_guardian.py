@@ -94,6 +94,13 @@ def test_few_held_out_steps_raise_the_stated_rate_and_do_not_switch_the_guard_of
     assert not guardian(torch.tensor([[6.0, 6, 1, 0]])).any()
 
 
+def test_steps_that_repeat_within_a_group_count_as_one_for_the_stated_rate():
+    x = np.random.default_rng(0).normal(size=400).repeat(10)
+    rows = np.arange(4000)
+    logs = read({"id": rows // 10, "t": rows % 10, "x": x, "a": 0 * rows, "r": x}, horizon=10)
+    assert fitted(logs, false_alarms=0.001).rate == pytest.approx(1 / 41)
+
+
 def test_a_rule_that_trusts_nothing_is_practice_even_outside_support():
     at = practised(torch.tensor([[0.5, 0.3, 0.2]]))
     at = at._replace(supported=torch.tensor([[False, True, True]]))

@@ -20,7 +20,7 @@ from worldmodel.networks import pick
 from worldmodel.safety import GuardConfig
 from worldmodel.support import Density, Neighbours, Polynomial, Score
 
-CHUNK_ROWS = 512
+CHUNK_ROWS, FEWEST_FOR_RUNS = 512, 20
 ROUNDING = 1e-3
 """Steps that tie with the threshold stay supported, however a batch rounds their scores."""
 
@@ -67,11 +67,11 @@ class Guardian(nn.Module):
         score = _fit_score(config, known @ coordinates(schema), action, schema.n_actions)
         guardian, (known, action) = cls(schema, score, -1e30, 0.0), _steps(schema, held_out)
         scores = pick(guardian.scores(known), action)
-        if len(scores := scores[scores.isfinite()]):
-            # A new step is below the k-th lowest of n with chance k / (n + 1).
-            k = max(1, math.floor(config.false_alarms * (len(scores) + 1)))
-            guardian.threshold = float(scores.kthvalue(k).values) - ROUNDING
-            guardian.rate = max(config.false_alarms, k / (len(scores) + 1))
+        group, finite = held_out.group[held_out.episode][held_out.acted], scores.isfinite()
+        if finite.any():
+            guardian.threshold, guardian.rate = _calibrate(
+                scores[finite], group[finite], config.false_alarms
+            )
         return guardian
 
     @torch.no_grad()
@@ -82,6 +82,19 @@ class Guardian(nn.Module):
     def forward(self, known: Tensor) -> Tensor:
         """[B, A] True for the supported actions."""
         return self.scores(known) >= self.threshold
+
+
+def _calibrate(scores: Tensor, group: Tensor, wanted: float) -> tuple[float, float]:
+    """A threshold from held-out steps [n], and the share of new steps that will fall below it.
+
+    That share is k / (n + 1) at the k-th lowest of independent steps. But odd steps come in runs
+    within a group, so the new step counts as a run's worth, as the lowest of these show it.
+    """
+    n, order = len(scores), scores.argsort()
+    lowest = order[: max(1, round(wanted * n), min(FEWEST_FOR_RUNS, n // 20))]
+    run = float(group[lowest].unique(return_counts=True)[1].square().sum()) / len(lowest)
+    below = max(0, math.floor(wanted * (n + run) - run))
+    return float(scores[order[below]]) - ROUNDING, max(wanted, (below + run) / (n + run))
 
 
 def _fit_score(config: GuardConfig, points: Tensor, action: Tensor, n_actions: int) -> Score:

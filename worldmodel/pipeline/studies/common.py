@@ -99,7 +99,7 @@ def markdown(table: pl.DataFrame) -> str:
         tbl_hide_column_data_types=True,
         tbl_hide_dataframe_shape=True,
     ):
-        return str(table)
+        return str(table).replace(" null ", "      ")
 
 
 def publish(out: Path, tables: list[pl.DataFrame], figures: dict[str, Figure]) -> str:

@@ -41,7 +41,7 @@ def _boxes(records: pl.DataFrame, by: str, label: str) -> Figure:
     axes.plot(rows["value"], range(1, len(rows) + 1), "D", label="True value")
     axes.set(xlabel="Estimate from 2,000 held-out episodes", ylabel=label)
     axes.invert_yaxis()
-    axes.legend()
+    drawn.legend(loc="outside upper right")
     return drawn
 
 

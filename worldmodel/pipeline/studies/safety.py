@@ -98,10 +98,12 @@ def _simple_policies(job: Job, config: Config, judge: WorldModel, logs: Logs) ->
         choose = usual if chances is None else lambda _, at: (np.tile(chances, (len(at), 1)), {})
         return _measured(log_episodes(env, choose, 2**31 + job.seed), DOSE[job.logs], judge)
 
+    guardian = judge.guard.guardian
+    assert guardian
     test = Beliefs.of(judge, logs.split("test"), config.discount)
     alarms = float((~test.logged(test.situation.supported)).float().mean())
     found = {
-        "logged": played(None) | {"held out": alarms},
+        "logged": played(None) | {"held out": alarms, "stated": guardian.rate},
         "random": played(each.mean(0)),
         "best constant": max(map(played, each), key=lambda record: record["value"]),
     }

@@ -36,11 +36,12 @@ def describe(records: pl.DataFrame) -> tuple[list[pl.DataFrame], dict[str, Figur
 
     paired = records.pivot("policy", index=["logs", "seed"], values="value")
     gain = pl.col("guarded") - pl.col("unguarded")
-    alarms = records.drop_nulls("held out").select("logs", "seed", "held out")
+    alarms = records.drop_nulls("held out").select("logs", "seed", "held out", "stated")
     guard = paired.join(alarms, on=["logs", "seed"], maintain_order="left")
     guard = guard.group_by("logs", maintain_order=True).agg(
         gain.mean().alias("gain from the guard"),
         (gain.std() / gain.count().sqrt()).alias("standard error"),
+        (100 * pl.col("stated").mean()).alias("% stated"),
         (100 * pl.col("held out")).alias("% of test steps flagged"),
     )
     guard = guard.with_columns(pl.last().map_elements(spread, return_dtype=pl.String))
