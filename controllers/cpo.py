@@ -16,6 +16,9 @@ from worldmodel.dynamics.model import WorldModel
 from worldmodel.networks import Situation, join, take
 
 STEPS_PER_EPOCH, STATES, DAMPING, BACKTRACKS, SWEEPS = 10, 1024, 0.01, 8, 50
+FIRST_PULL, LAST_PULL = 0.05, 0.002
+"""The weight of the KL divergence from practice, in deviations of the return. Without it the
+policy hardens before the critics are right, and an action that it has dropped has no gradient."""
 
 
 def conjugate_gradient(
@@ -66,7 +69,10 @@ class CPO(PolicyGradient):
 
     def __init__(self, radius: PositiveFloat = 0.02, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.radius = radius
+        self.radius, self.pull = radius, LAST_PULL
+
+    def on_train_batch_start(self, *_: object) -> None:
+        self.pull = FIRST_PULL * (LAST_PULL / FIRST_PULL) ** self.progress**2
 
     def prepare(self, model: WorldModel, train: Beliefs, validation: Beliefs) -> None:
         super().prepare(model, train, validation)
@@ -88,7 +94,9 @@ class CPO(PolicyGradient):
         at = take(visited, torch.randint(len(visited.cell), (STATES,)))
         with torch.no_grad():
             costs = [self.rule.costs[i](at) / lagrangian.audit.scale[i] for i in watched]
-            values = torch.stack([self.critic(at) / self.critic.scale, *costs])
+            departure = (self.rule(at).clamp(min=1e-9) / at.practice.clamp(min=1e-9)).log()
+            worth = self.critic(at) / self.critic.scale - self.pull * departure
+            values = torch.stack([worth, *costs])
         length = len(visited.cell) / len(seen[0].cell)
         self.improve(at, length * values, reading.excess[watched])
 

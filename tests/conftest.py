@@ -53,6 +53,4 @@ def shared():
 def clinic_run(tmp_path_factory):
     """A finished run on a process whose optimum is known. Tests must not change it."""
     out = tmp_path_factory.mktemp("clinic") / "run"
-    epochs = {"controller": 6, "finetune": 2}
-    shorter = {stage: {"trainer": {"max_epochs": n}} for stage, n in epochs.items()}
-    return worldmodel.run({"discount": 1.0, "data": CLINIC, **shorter}, clinic_table(), out=out)
+    return worldmodel.run({"discount": 1.0, "data": CLINIC}, clinic_table(), out=out)

@@ -59,12 +59,14 @@ def jobs(options: Options) -> list[Job]:
 
 def replicate(job: Job, options: Options) -> list[Record]:
     config = config_of(job, options.gymic)
-    tunings = {OURS: {}} | ({RIVAL: {"objective": "wis"}} if job.setup in RIVALLED else {})
+    tunings: dict[str, dict[str, str]] = {BEFORE: {}, OURS: {}}
+    if job.setup in RIVALLED:
+        tunings[RIVAL] = {"objective": "wis"}
     assert config.process
     table, values = config.process.simulate(job.seed), {}
     with tempfile.TemporaryDirectory() as scratch:
         run_stages(config, folder := Path(scratch), "model", frame=table)
-        for label, settings in ({BEFORE: {}} | tunings).items():
+        for label, settings in tunings.items():
             config.finetune.update(settings)
             stage = "controller" if label == BEFORE else "finetune"
             run_stages(config, folder, stage, overwrite=True, frame=table)
