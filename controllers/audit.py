@@ -55,10 +55,14 @@ class Audit:
         self.cost_model = CostModel(train) if constraints else None
         self.totals = torch.zeros(len(train.episodes), len(self.names))
         """[E, C] Of each training episode, as far as it was logged."""
-        self.scale = torch.ones(len(self.names))
+        self.scale, self.luck = torch.ones(len(self.names)), torch.zeros(len(self.names))
+        """[C] `luck` is the variance of logged totals that imagined, expected ones lack."""
         if self.cost_model:
             own = slice(len(constraints))
-            self.totals[:, own].index_add_(0, train.episodes.episode, self.cost_model.filled(train))
+            filled = self.cost_model.filled(train)
+            self.totals[:, own].index_add_(0, train.episodes.episode, filled)
+            surprise = filled - self.cost_model.expected(train)
+            self.luck[own] = surprise.square().sum(0) / len(train.episodes)
             spread = self.totals[:, own].std(0, correction=0).maximum(self.cost_model.span / 10)
             self.scale[own] = torch.where(spread > 0, spread, 1.0)
         self.steps = (
@@ -148,5 +152,5 @@ class Audit:
             [*(c.limit != "logged" for c in constraints), *[False] * self.guarded]
         )
         variance = away * (1 / self.groups[1] + 1 / len(self.starts)) + absolute / self.groups[0]
-        margin = errors * totals.std(0) * variance.sqrt()
+        margin = errors * ((totals.var(0) + self.luck) * variance).sqrt()
         return Reading(estimate, margin, (estimate + margin - self.limit) / self.scale - TOLERANCE)

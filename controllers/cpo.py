@@ -16,6 +16,8 @@ from worldmodel.dynamics.model import WorldModel
 from worldmodel.networks import Situation, join, take
 
 STEPS_PER_EPOCH, STATES, DAMPING, BACKTRACKS, SWEEPS = 10, 1024, 0.01, 8, 50
+OVERDRAFT = 0.02
+"""Of a cost's scale."""
 FIRST_PULL, LAST_PULL = 0.05, 0.002
 """The weight of the KL divergence from practice, in deviations of the return. Without it the
 policy hardens before the critics are right, and an action that it has dropped has no gradient."""
@@ -136,6 +138,8 @@ class CPO(PolicyGradient):
                 gain, spent = change(after).split([1, len(excess)])
                 divergence = (before.exp() * (before - after)).sum(-1).mean()
                 useful = gain > 0 or (excess > 0).any()
-                if divergence <= self.radius and useful and (spent <= (-excess).clamp(min=0)).all():
+                # At a limit, any curvature would refuse every step. The next one pays it back.
+                affordable = (spent <= (-excess).clamp(min=0) + OVERDRAFT).all()
+                if divergence <= self.radius and useful and affordable:
                     return
             vector_to_parameters(start, weights)

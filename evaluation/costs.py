@@ -53,11 +53,15 @@ class CostModel(nn.Module):
     def forward(self, at: Situation) -> Tensor:
         return self.low[:, None] + self.span[:, None] * self._logits(at).sigmoid()
 
-    def filled(self, logs: Beliefs) -> Tensor:
-        """[N, C] The logged costs, with the expected one in place of each that is missing."""
+    def expected(self, logs: Beliefs) -> Tensor:
+        """[N, C] At the logged actions, or under practice where none was recorded."""
         episodes, n = logs.episodes, logs.episodes.n_rows
-        assert episodes.cost is not None
         taken = F.one_hot(episodes.action.clamp(min=0), logs.practice.shape[1])
         taken = torch.where(episodes.acted[:, None], taken, logs.practice[:n])
-        expected = (logs.apply(self)[:n] * taken[:, None]).sum(-1)
-        return torch.where(episodes.cost.isnan(), expected, episodes.cost)
+        return (logs.apply(self)[:n] * taken[:, None]).sum(-1)
+
+    def filled(self, logs: Beliefs) -> Tensor:
+        """[N, C] The logged costs, with the expected one in place of each that is missing."""
+        cost = logs.episodes.cost
+        assert cost is not None
+        return torch.where(cost.isnan(), self.expected(logs), cost)

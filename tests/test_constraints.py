@@ -100,6 +100,16 @@ def test_the_rest_of_a_cut_episode_counts_towards_the_logged_cost():
     assert reading.excess < 0
 
 
+def test_a_cost_that_is_a_coin_toss_has_the_margin_of_its_logged_mean():
+    rng, n = np.random.default_rng(0), 900
+    columns = {"id": range(n), "t": [0] * n, "x": [1.0] * n, "r": [0] * n}
+    columns |= {"a": rng.integers(2, size=n), "bleed": rng.integers(2, size=n)}
+    logs = read(columns, costs={"bleed": "bleed"}, horizon=1)
+    beliefs = Beliefs.of(model := random_model(logs), logs.episodes, 1.0)
+    audit = Audit(model, beliefs, beliefs, Demands({"bleed": Constraint(cost="bleed", limit=1)}))
+    assert audit.read(lambda at: at.practice).margin.item() == pytest.approx(3 * 0.5 / 30, rel=0.02)
+
+
 FOUND = Findings(
     Interval(1.0, 0.8, 1.2), Interval(0.1, -0.1, 0.3), Interval(0), {}, 99, 99, 0, 0, (0, 2), 0.5
 )

@@ -247,7 +247,7 @@ def test_a_small_model_is_fitted_again_on_the_columns_that_matter(tmp_path):
             "width": 32,
             "population": 128,
             "batch_size": 256,
-            "trainer": {"max_epochs": 3},
+            "trainer": {"max_epochs": 6},
         },
         "finetune": {"trainer": {"max_epochs": 1}},
     }
