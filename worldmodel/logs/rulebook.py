@@ -114,27 +114,27 @@ class Rulebook:
         return torch.where(holds.isnan(), torch.nan, holds != 0)
 
     def lawful(self, latest: Tensor, previous: Tensor, allowed: Tensor) -> Tensor:
-        """[B, A] Of the `allowed` actions, those that break fewest rules.
-
-        One that may break a rule is taken only if every other may too.
-        """
-        if not self.rules:
-            return allowed
-        faults = self.broken(latest, previous).nan_to_num(2.0**-10).sum(0)
-        faults = faults.masked_fill(~allowed, torch.inf)
-        return faults == faults.amin(-1, keepdim=True)
+        """[B, A] Of the `allowed` actions, those that break fewest rules."""
+        return _least_broken(self.broken(latest, previous), allowed) if self.rules else allowed
 
     def review(self, latest: Tensor, previous: Tensor, allowed: Tensor) -> Review:
         """For real histories. Raises `Deadlock` if one is left with no action."""
-        lawful = self.lawful(latest, previous, allowed)
+        lawful = allowed
         if self.rules:
-            broken = self.broken(latest, previous) == 1
+            faults = self.broken(latest, previous)
+            lawful, broken = _least_broken(faults, allowed), faults == 1
             for row in (broken.any(0) & lawful).any(-1).nonzero()[:1, 0].tolist():
                 names = [n for n, b in zip(self.rules, broken[:, row], strict=True) if b.any()]
                 raise Deadlock(row, names)
         slack = 1e-6 * (self.high - self.low).nan_to_num(posinf=0).clamp(min=1)
         inside = (latest >= self.low - slack) & (latest <= self.high + slack)
         return Review(lawful, (inside | latest.isnan() & self.gaps).all(-1))
+
+
+def _least_broken(broken: Tensor, allowed: Tensor) -> Tensor:
+    """An action that may break a rule is taken only if every other may too."""
+    faults = broken.nan_to_num(2.0**-10).sum(0).masked_fill(~allowed, torch.inf)
+    return faults == faults.amin(-1, keepdim=True)
 
 
 class Deadlock(InputError):
