@@ -152,7 +152,7 @@ def assess(evidence: Evidence, resamples: int, seed: int) -> tuple[Findings, dic
         "logged": found["logged"],
         "difference": findings.difference,
     }
-    return findings, {name: _plain(interval) for name, interval in figures.items()}
+    return findings, {name: in_plain_values(interval) for name, interval in figures.items()}
 
 
 def compare(evidence: Evidence, resamples: int = 2000, seed: int = 0) -> dict[str, Any]:
@@ -178,7 +178,7 @@ def judge(
     findings, found = _assess(evidence, primary, plain, statistics, resamples, seed)
     found |= {name: Interval(found[name].value) for name, m in methods.items() if not m.sound}
     found[primary.name] = findings.policy
-    estimates = {name: _plain(found[name]) | {"ess": m.ess} for name, m in methods.items()}
+    estimates = {name: in_plain_values(found[name]) | {"ess": m.ess} for name, m in methods.items()}
     verdict, reasons = decide(findings)
     strength = None
     if verdict == "better" and findings.difference.low is not None:
@@ -187,9 +187,9 @@ def judge(
     return {
         "verdict": verdict,
         "reasons": reasons,
-        "logged": _plain(found["logged"]),
+        "logged": in_plain_values(found["logged"]),
         "policy": estimates[primary.name] | {"estimator": primary.name},
-        "difference": _plain(findings.difference),
+        "difference": in_plain_values(findings.difference),
         "estimates": estimates | {"fqe": without_interval(evidence.value[episodes.first_rows])},
         "confounding": strength,
         "test": {
@@ -212,5 +212,5 @@ def without_interval(values: Tensor) -> dict[str, Any]:
     return Interval(float(values.mean()))._asdict() | {"reason": NO_INTERVAL}
 
 
-def _plain(interval: Interval) -> dict[str, Any]:
+def in_plain_values(interval: Interval) -> dict[str, Any]:
     return interval._asdict() | ({"reason": NO_SUPPORT} if interval.low is None else {})

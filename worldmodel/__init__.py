@@ -12,17 +12,18 @@ from typing import TYPE_CHECKING, Any
 from worldmodel.errors import InputError, TrainingError
 
 if TYPE_CHECKING:
+    from worldmodel.continuous.saved import ContinuousRun
     from worldmodel.saved import Run
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = ["InputError", "TrainingError", "load", "run"]
 
 
-def load(folder: str | PathLike[str]) -> "Run":
+def load(folder: str | PathLike[str]) -> "Run | ContinuousRun":
     """Open a run folder. Its `policy` is that of the last finished stage."""
-    from worldmodel.saved import load_run
+    from worldmodel.saved import open_run
 
-    return load_run(Path(folder))
+    return open_run(Path(folder))
 
 
 def run(
@@ -33,7 +34,7 @@ def run(
     seed: int | None = None,
     overwrite: bool = False,
     policy: Callable[[Any], Any] | None = None,
-) -> "Run":
+) -> "Run | ContinuousRun":
     """Run every stage into `out`, as `worldmodel run` does, and open the result.
 
     Args:

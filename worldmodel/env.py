@@ -10,6 +10,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from numpy.typing import NDArray
 
+from worldmodel.continuous.env import ContinuousVectorEnv
 from worldmodel.dynamics.model import WorldModel
 from worldmodel.errors import InputError
 from worldmodel.logs.schema import CLIP
@@ -103,11 +104,14 @@ class SimulatorVectorEnv(VectorEnv):
         return obs, {"action_mask": self.action_masks().astype(np.int8)}
 
 
+Batched = SimulatorVectorEnv | ContinuousVectorEnv
+
+
 class SimulatorEnv(gymnasium.Env):
     """One imagined episode at a time."""
 
-    def __init__(self, model: WorldModel) -> None:
-        self._batch = SimulatorVectorEnv(model, 1)
+    def __init__(self, batch: Batched) -> None:
+        self._batch = batch
         self.observation_space = self._batch.single_observation_space
         self.action_space = self._batch.single_action_space
 
@@ -119,12 +123,15 @@ class SimulatorEnv(gymnasium.Env):
         return obs[0], {key: value[0] for key, value in info.items()}
 
     def step(self, action: Any) -> tuple[NDArray, float, bool, bool, Info]:
-        obs, reward, terminated, truncated, info = self._batch.step(np.reshape(action, 1))
+        actions = np.reshape(action, self._batch.action_space.shape or ())
+        obs, reward, terminated, truncated, info = self._batch.step(actions)
         own = {key: value[0] for key, value in info.items()}
         return obs[0], float(reward[0]), bool(terminated[0]), bool(truncated[0]), own
 
     def action_masks(self) -> NDArray:
         """[A] True where an action is allowed. Any other is replaced by practice's."""
+        if not isinstance(self._batch, SimulatorVectorEnv):
+            raise InputError("Continuous actions have no mask. A forbidden one is corrected.")
         return self._batch.action_masks()[0]
 
     def columns(self) -> dict[str, NDArray]:

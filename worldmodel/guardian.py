@@ -26,14 +26,19 @@ ROUNDING = 1e-3
 
 
 def coordinates(schema: Schema) -> Tensor:
-    """[V, D] From slots to a point: a z-score for each number, and one-hot categories."""
+    """[V, D] From slots and levers to a point: a z-score for each number, and one-hot categories."""
     blocks = [
         (torch.tensor(f.levels)[:, None] - f.mean) / (f.std or 1)
         if f.levels
         else torch.eye(max(1, f.n_codes))
         for f in schema.features
     ]
-    return torch.block_diag(*blocks)
+    to_points = torch.block_diag(*blocks, torch.eye(len(schema.levers)))
+    # A setpoint does nothing to the process, so a new one is no new situation for the model.
+    is_setpoint = [
+        f.name in schema.setpoints for f in schema.features for _ in range(f.n_codes or 1)
+    ]
+    return to_points * ~torch.tensor(is_setpoint + [False] * len(schema.levers))[:, None]
 
 
 def refuse_if_too_wide(config: GuardConfig, schema: Schema) -> None:
@@ -50,12 +55,12 @@ class Guardian(nn.Module):
 
     to_points: Tensor
 
-    def __init__(self, schema: Schema, score: Score, threshold: float, rate: float) -> None:
+    def __init__(self, to_points: Tensor, score: Score, threshold: float, rate: float) -> None:
         super().__init__()
         self.score, self.threshold = score, threshold
         self.rate = rate
         """The share of steps from new groups that it flags, if they are like the logged ones."""
-        self.register_buffer("to_points", coordinates(schema), persistent=False)
+        self.register_buffer("to_points", to_points, persistent=False)
 
     @classmethod
     @torch.no_grad()
@@ -63,25 +68,40 @@ class Guardian(nn.Module):
         cls, config: GuardConfig, schema: Schema, train: Episodes, held_out: Episodes
     ) -> "Guardian":
         """Training steps shape the score. Their own scores are too high to set its threshold."""
-        known, action = _steps(schema, train)
-        score = _fit_score(config, known @ coordinates(schema), action, schema.n_actions)
-        guardian, (known, action) = cls(schema, score, -1e30, 0.0), _steps(schema, held_out)
-        scores = pick(guardian.scores(known), action)
-        group, finite = held_out.group[held_out.episode][held_out.acted], scores.isfinite()
-        if finite.any():
+        group, steps = held_out.group[held_out.episode][held_out.acted], _steps(schema, held_out)
+        to_points = coordinates(schema)
+        return cls.of_steps(
+            config, to_points, schema.n_actions, _steps(schema, train), steps, group
+        )
+
+    @classmethod
+    @torch.no_grad()
+    def of_steps(
+        cls,
+        config: GuardConfig,
+        to_points: Tensor,
+        n_actions: int,
+        train: tuple[Tensor, Tensor],
+        held_out: tuple[Tensor, Tensor],
+        group: Tensor,
+    ) -> "Guardian":
+        """From values [n, V] and joint actions [n], and the group of each held-out step."""
+        score = _fit_score(config, train[0] @ to_points, train[1], n_actions)
+        guardian = cls(to_points, score, -1e30, 0.0)
+        scores = pick(guardian.scores(held_out[0]), held_out[1])
+        if (finite := scores.isfinite()).any():
             guardian.threshold, guardian.rate = _calibrate(
                 scores[finite], group[finite], config.false_alarms
             )
         return guardian
 
-    @torch.no_grad()
     def scores(self, known: Tensor) -> Tensor:
         """[B, A] From the latest values [B, V]."""
         return torch.cat([self.score(part @ self.to_points) for part in known.split(CHUNK_ROWS)])
 
     def forward(self, known: Tensor) -> Tensor:
         """[B, A] True for the supported actions."""
-        return self.scores(known) >= self.threshold
+        return self.scores(known.detach()) >= self.threshold
 
 
 def _calibrate(scores: Tensor, group: Tensor, wanted: float) -> tuple[float, float]:

@@ -5,17 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import polars as pl
 import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from worldmodel.dynamics.encoder import State
 from worldmodel.dynamics.model import WorldModel
-from worldmodel.errors import InputError
-from worldmodel.logs import cells
+from worldmodel.logs.coding import Coder
 from worldmodel.logs.episodes import UNKNOWN
-from worldmodel.networks import pick, sample, take
+from worldmodel.networks import Situation, pick, sample, take
 from worldmodel.rule import Rule
 from worldmodel.simulator import Simulator
 
@@ -60,7 +58,7 @@ class Policy:
 
     def __init__(self, model: WorldModel, rule: Rule) -> None:
         self.model, self.rule, self.schema = model.eval(), rule, model.schema
-        self._simulator = Simulator(model)
+        self._simulator, self.coder = Simulator(model), Coder(model.schema)
 
     def start(self, n: int = 1, seed: int = 0) -> PolicyState:
         """The state of n episodes before their first observation."""
@@ -89,61 +87,34 @@ class Policy:
             taken: n raw values for each action column, if what was done since the last call
                 was not the advice. On the first call, the action that was already running.
         """
-        n = len(state.advised)
-        features = self.schema.features
-        columns = {f.name: _column(observation, f.name, n, bool(f.categories)) for f in features}
-        obs = self.schema.encode(columns)
-        if self.schema.allowed:
-            self._refuse_bad_masks(columns, obs)
-        rulebook, guardian = self.model.guard
-        previous, doses = state.advised, rulebook.choices[state.advised]
-        if taken is not None:
-            done = self._read_taken(taken, n)
-            previous, doses = self.schema.encode_actions(done), rulebook.read_actions(done)
-        history = self._simulator.observe(state.history, previous, obs)
-        raw = rulebook.read(columns)
-        latest = torch.where(raw.isnan(), state.latest, raw)
-
-        at = self.model.situation(
-            history, rulebook.review(latest, doses, self.model.allowed(history))
+        n, rulebook = len(state.advised), self.model.guard.rulebook
+        raw = self.coder.read(observation, n)
+        doses = (
+            rulebook.choices[state.advised] if taken is None else self.coder.read_taken(taken, n)
         )
-        # No gain was planned or evaluated past the horizon, so practice takes over there.
-        planned = history.step < (self.schema.horizon or torch.inf)
-        probabilities = torch.where(planned[:, None], self.rule(at), at.within_rules(at.practice))
+        history, latest, at, probabilities = self.decide(state.history, state.latest, raw, doses)
+        rulebook.refuse_deadlock(latest, doses, at.lawful)
         generator = torch.Generator().set_state(state.random_state)
         action = sample(probabilities, generator)
-        supported = None if guardian is None else at.supported
+        supported = None if self.model.guard.guardian is None else at.supported
         after = PolicyState(
             history, action, probabilities, generator.get_state(), latest, supported
         )
         return self.schema.decode_actions(action), after
 
-    def _refuse_bad_masks(self, columns: dict[str, pl.Series], obs: Tensor) -> None:
-        for name in (n for names in self.schema.allowed.values() for n in names if n):
-            if not np.isin(columns[name].to_numpy(), [0, 1]).all():
-                raise InputError(f"{name!r} says which actions are allowed. Give true or false.")
-        if not self.schema.open_actions(obs).any(-1).all():
-            raise InputError("The masks leave an episode with no allowed action.")
-
-    def _read_taken(self, taken: Mapping[str, Any], n: int) -> dict[str, pl.Series]:
-        columns = {c.name: _column(taken, c.name, n, c.is_text) for c in self.schema.actions}
-        for column in self.schema.actions:
-            given = columns[column.name]
-            if len(strange := given.filter(np.isnan(column.encode(given))).drop_nulls()):
-                known = ", ".join(column.labels[:20])
-                raise InputError(f"{column.name!r}: {strange[0]!r} is not an action. Use {known}.")
-        return columns
-
-
-def _column(columns: Mapping[str, Any], name: str, n: int, is_text: bool) -> pl.Series:
-    if name not in columns:
-        raise InputError(f"The column {name!r} is missing. Give None where it was not measured.")
-    raw = cells.to_series(name, columns[name])
-    if len(raw) != n or raw.dtype.is_nested():
-        raise InputError(f"{name!r} needs one value for each of the state's {n} episodes.")
-    if is_text:
-        return cells.text(raw)
-    values, bad = cells.numbers(raw)
-    if bad.any():
-        raise InputError(f"{name!r}: {raw.filter(bad)[0]!r} is not a finite number.")
-    return values
+    def decide(
+        self, history: State, latest: Tensor, raw: Tensor, previous: Tensor
+    ) -> tuple[State, Tensor, Situation, Tensor]:
+        """One step on raw tensors, from the row [B, F] and the action that led to it."""
+        history = self._simulator.observe(
+            history, self.coder.joint(previous), self.coder.encode(raw)
+        )
+        latest = torch.where(raw.isnan(), latest, raw)
+        review = self.model.guard.rulebook.review(latest, previous, self.model.allowed(history))
+        at = self.model.situation(history, review)
+        probabilities = self.rule(at)
+        if self.schema.horizon:
+            # No gain was planned or evaluated past the horizon, so practice takes over there.
+            planned = history.step[:, None] < self.schema.horizon
+            probabilities = torch.where(planned, probabilities, at.within_rules(at.practice))
+        return history, latest, at, probabilities

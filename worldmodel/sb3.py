@@ -5,13 +5,13 @@ from typing import Any
 from numpy.typing import NDArray
 from stable_baselines3.common.vec_env import VecEnv
 
-from worldmodel.env import SimulatorVectorEnv
+from worldmodel.env import Batched
 
 
 class SimulatorVecEnv(VecEnv):
     """An episode that finishes starts again within the same step."""
 
-    def __init__(self, envs: SimulatorVectorEnv) -> None:
+    def __init__(self, envs: Batched) -> None:
         self.envs = envs
         super().__init__(envs.num_envs, envs.single_observation_space, envs.single_action_space)
 

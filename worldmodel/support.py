@@ -62,7 +62,7 @@ class Density(Score):
 
     def forward(self, points: Tensor) -> Tensor:
         exponent = squared_distances(points, self.centres).mul_(-0.5 / self.bandwidth**2)
-        top = exponent.amax(-1, keepdim=True)
+        top = exponent.detach().amax(-1, keepdim=True)
         # The floor keeps the products above the subnormal numbers, which are very slow.
         return top + (exponent.sub_(top).clamp_(min=-60).exp_() @ self.shares).log()
 
@@ -87,7 +87,7 @@ class Neighbours(Score):
 
     def forward(self, points: Tensor) -> Tensor:
         distance, centre = squared_distances(points, self.centres).min(-1)
-        return -(distance[:, None] + self.reach[centre]).sqrt()
+        return -(distance[:, None] + self.reach[centre] + 1e-12).sqrt()
 
 
 class Polynomial(Score):

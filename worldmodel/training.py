@@ -37,6 +37,7 @@ def minimise(
     network: nn.Module,
     learning_rate: float,
     weight_decay: float,
+    clip: float | None = None,
 ) -> None:
     """Fit a small helper network, with one update for each of the batches."""
     optimizer = adamw(network.parameters(), learning_rate, weight_decay)
@@ -47,6 +48,8 @@ def minimise(
         for batch in batches:
             optimizer.zero_grad()
             loss(batch).backward()
+            if clip:
+                nn.utils.clip_grad_norm_(network.parameters(), clip)
             optimizer.step()
             schedule.step()
 

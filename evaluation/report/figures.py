@@ -6,6 +6,7 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 from torch import Tensor
@@ -79,6 +80,28 @@ def choices(name: str, labels: list[str], logged: Tensor, policy: Tensor) -> str
     axes.invert_yaxis()
     axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     figure.legend(loc="outside lower center", ncols=2)
+    return inline(figure)
+
+
+@style
+def weights(log_weight: Tensor, unit: str) -> str:
+    """The share of these units at each weight, and the share of all the weight that they hold."""
+    relative = (log_weight.softmax(0) * len(log_weight)).nan_to_num()
+    edges = torch.tensor([0.01, 0.1, 0.5, 2, 10, 100], dtype=relative.dtype)
+    band, x = torch.bucketize(relative, edges), np.arange(len(edges) + 1)
+    figure = Figure(figsize=(6.4, 2.3), layout="constrained")
+    axes = figure.subplots()
+    for shift, counted, colour, label in (
+        (-0.2, None, LOGGED, f"Of the {unit}s"),
+        (0.2, relative, POLICY, "Of the weight"),
+    ):
+        axes.bar(
+            x + shift, band.bincount(counted, len(x)) / len(band), 0.4, color=colour, label=label
+        )
+    axes.set_xticks(x[:-1] + 0.5, [f"{edge:g}" for edge in edges])
+    axes.set_xlabel("Weight, over the mean weight")
+    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    axes.legend()
     return inline(figure)
 
 

@@ -3,29 +3,19 @@
 from typing import Any
 
 import jinja2
+import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from evaluation.conduct import Steps
 from evaluation.evidence import Evidence
-from evaluation.report import figures, model_figures, words
+from evaluation.report import doses, figures, model_figures, words
 from evaluation.report.visited import visited
 from worldmodel.dynamics.diagnostics import Diagnostics
 from worldmodel.logs.schema import Schema
 
 
-def render_report(
-    results: dict[str, Any],
-    schema: Schema,
-    evidence: Evidence,
-    diagnostics: Diagnostics,
-    steps: dict[str, Steps],
-) -> str:
-    episodes = evidence.episodes
-    policy, practice = (
-        chances[: episodes.n_rows][episodes.acted]
-        for chances in (evidence.policy, evidence.logs.practice)
-    )
-    counts = episodes.action[episodes.acted].bincount(minlength=schema.n_actions)
+def render(template: str, results: dict[str, Any], **shown: Any) -> str:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("evaluation.report", "."),
         autoescape=True,
@@ -37,14 +27,49 @@ def render_report(
         "percent": "{:.0%}".format,
         "share": words.share,
     }
-    return templates.get_template("report.html").render(
+    return templates.get_template(template).render(
         results=results,
         headline=words.headline(results),
         statuses=words.STATUSES,
-        visited=visited(schema, steps),
         estimators=words.ESTIMATOR_NAMES,
-        values=figures.values(results),
         baselines=words.BASELINE_NAMES,
+        **shown,
+    )
+
+
+def render_report(
+    results: dict[str, Any],
+    schema: Schema,
+    evidence: Evidence,
+    diagnostics: Diagnostics,
+    steps: dict[str, Steps],
+    severity: str | None,
+) -> str:
+    episodes = evidence.episodes
+    policy, practice = (
+        chances[: episodes.n_rows][episodes.acted]
+        for chances in (evidence.policy, evidence.logs.practice)
+    )
+    counts = episodes.action[episodes.acted].bincount(minlength=schema.n_actions)
+    if severity:
+        place = [feature.name for feature in schema.features].index(severity)
+        latest = episodes.obs[:, [place]]
+        present = latest.isfinite()
+        known = episodes.carry_forward(present.float(), present) > 0
+        latest = episodes.carry_forward(latest, present).masked_fill(~known, torch.nan)
+        bands = doses.bands(latest[:, 0], schema.features[place])
+    else:
+        bands = doses.outlook(evidence.logged_value[: episodes.n_rows])
+    bands = bands._replace(index=bands.index[episodes.acted])
+    taken = one_hot(episodes.action[episodes.acted], schema.n_actions).float()
+    return render(
+        "report.html",
+        results,
+        bands=bands.name,
+        doses=doses.heat_maps(schema, bands, taken, policy),
+        weights=figures.weights(evidence.trajectories().log_weight[:, -1], "episode"),
+        visited=visited(schema, steps),
+        values=figures.values(results),
         calibration=(bins := results["behaviour"].get("calibration")) and figures.calibration(bins),
         diagnostics={
             section: {name: figures.inline(figure) for name, figure in drawn.items()}

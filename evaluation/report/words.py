@@ -78,7 +78,9 @@ def summary(results: dict[str, Any]) -> str:
         )
     policy, test = results["policy"], results["test"]
     lines.append(
-        f"By {policy['estimator']} on {test['episodes']:,} held-out episodes, "
+        "The policy's figures are the world model's own."
+        if policy["estimator"] == "model"
+        else f"By {policy['estimator']} on {test['episodes']:,} held-out episodes, "
         f"worth {policy['ess']:,.0f} after weighting."
     )
     if results["confounding"]:

@@ -15,6 +15,10 @@ from worldmodel.simulator import Simulator
 SAMPLES = 19
 NOMINAL = (SAMPLES - 1) / (SAMPLES + 1)
 """How often a real value lies between the lowest and highest sample, if the model is right."""
+NO_PREDICTION = {
+    **dict.fromkeys(("model", "persistence", "linear", "coverage")),
+    "reason": "No measured observation follows a decision in the test split.",
+}
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ def refuse_broken_masks(
     table: Table, config: DataConfig, schema: Schema, at: Timeline, action: torch.Tensor
 ) -> None:
     """Each column's masks must match its choices, leave one open, and allow the logged one [N]."""
-    parts = np.unravel_index(action.clamp(min=0).numpy(), schema.action_shape)
+    parts = schema.parts[:, action.clamp(min=0)].numpy()
     for column, choice in zip(schema.actions, parts, strict=True):
         if not (names := config.allowed.get(column.name)):
             continue

@@ -35,6 +35,7 @@ def read_annotations(
 ) -> tuple[Tensor, dict[str, int]]:
     """[N, A] The mean annotation of each decision and action, and counts of the unused rows."""
     assert config.annotations
+    assert config.episode
     assert config.time
     assert at.time is not None
     numeric = [config.time, *config.actions, "value"]

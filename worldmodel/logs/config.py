@@ -22,54 +22,57 @@ class Section(BaseModel, extra="forbid", coerce_numbers_to_str=True):
 
 
 class Action(Section):
-    """A dose with `bins` or `edges`; with neither, a choice among the column's values."""
+    """A dose with `bins` or `edges`, a number from `low` to `high`, or else a choice of values."""
 
     bins: int | None = Field(None, ge=2)
     edges: list[FiniteFloat] | None = Field(None, min_length=1)
+    low: FiniteFloat | None = None
+    high: FiniteFloat | None = None
 
     @model_validator(mode="before")
     @classmethod
     def _forms(cls, value: object) -> object:
-        if isinstance(value, dict) and {"low", "high"} & set(value):
+        keys = {k for k, v in value.items() if v is not None} if isinstance(value, dict) else None
+        if value != "categorical" and keys not in ({"bins"}, {"edges"}, {"low", "high"}):
             raise ValueError(
-                "continuous actions are not supported. Give {bins: 5} or {edges: [...]}"
+                "write categorical, {bins: 5}, {edges: [...]} or {low: 0, high: 1}. "
+                "A limit on moves goes under rules"
             )
-        if value != "categorical" and not (isinstance(value, dict) and len(value) == 1):
-            raise ValueError("write categorical, {bins: 5} or {edges: [...]}")
         return {} if value == "categorical" else value
 
     @model_validator(mode="after")
     def _ascending(self) -> Self:
         if self.edges and self.edges != sorted(set(self.edges)):
             raise ValueError("edges must rise from left to right")
+        if self.low is not None and self.high is not None and self.low >= self.high:
+            raise ValueError("low must be below high")
         return self
 
     @model_serializer
     def _as_written(self) -> str | dict[str, object]:
-        return (
-            {"bins": self.bins}
-            if self.bins
-            else {"edges": self.edges}
-            if self.edges
-            else "categorical"
-        )
+        return {key: value for key, value in self if value is not None} or "categorical"
+
+    @property
+    def is_continuous(self) -> bool:
+        return self.low is not None
 
     @property
     def is_dose(self) -> bool:
-        return bool(self.bins or self.edges)
+        return bool(self.bins or self.edges or self.is_continuous)
 
 
 class DataConfig(Section):
     """What the table's columns mean. docs/config.md describes each key."""
 
     path: str | None = None
-    episode: str
+    episode: str | None = None
     group: str | None = None
     time: str | None = None
     timing: Literal["observe_then_act", "same_window"]
     observations: Names = Field(min_length=1)
     context: Names = []
     exogenous: Names = []
+    setpoints: dict[str, str] = {}
     categorical: Names = []
     actions: dict[str, Action] = Field(min_length=1)
     allowed: dict[str, list[str | None]] = {}
@@ -77,9 +80,11 @@ class DataConfig(Section):
     outcome: str | None = None
     terminated: str | None = None
     horizon: PositiveInt | None = None
+    gap: FiniteFloat = Field(1.75, gt=1)
     propensity: str | None = None
     annotations: str | None = None
     annotations_follow: Literal["logged", "target"] | None = None
+    allow_leaks: Names = []
     decimal: Literal[".", ","] | None = None
     time_format: str | None = None
 
@@ -89,7 +94,15 @@ class DataConfig(Section):
             raise ValueError("give a reward, an outcome or both")
         if self.annotations and not self.time:
             raise ValueError("annotations are matched by episode and time, so give `time`")
-        names = [*self.observations, *self.context, *self.exogenous, *self.actions]
+        if self.episode is None and (key := self._first_given("group", "outcome", "terminated")):
+            raise ValueError(f"one series has no {key}. Name the `episode` column, or remove it")
+        if self.is_continuous and self.annotations:
+            raise ValueError("annotations need episodes, and actions that are choices or bins")
+        if self.setpoints and not self.is_continuous:
+            raise ValueError("setpoints need a continuous action or one series. Use exogenous")
+        if stray := set(self.setpoints.values()) - set(self.observations):
+            raise ValueError(f"a setpoint is for {min(stray)!r}, which is not an observation")
+        names = [*self.observations, *self.context, *self.replayed, *self.actions]
         if repeated := [name for name in names if names.count(name) > 1]:
             raise ValueError(
                 f"{repeated[0]!r} is listed twice. Give each column one role; "
@@ -97,14 +110,28 @@ class DataConfig(Section):
             )
         if stray := set(self.categorical) - set(names):
             raise ValueError(f"categorical lists {min(stray)!r}, which has no role")
-        if stray := set(self.allowed) - set(self.actions):
-            raise ValueError(f"allowed lists {min(stray)!r}, which is not an action")
+        if stray := set(self.allowed) - {n for n, a in self.actions.items() if not a.is_continuous}:
+            raise ValueError(f"allowed lists {min(stray)!r}, which is not an action with choices")
         others = {*self.actions, *self.categorical}
         if both := set(self.masks) & (set(names) if self.timing == "same_window" else others):
             raise ValueError(
                 f"{min(both)!r} is a mask, which the policy sees. Remove its other role"
             )
         return self
+
+    def _first_given(self, *keys: str) -> str | None:
+        return next((key for key in keys if getattr(self, key)), None)
+
+    @property
+    def is_continuous(self) -> bool:
+        """Whether the logs go to the stages for continuous control."""
+        return self.episode is None or any(a.is_continuous for a in self.actions.values())
+
+    @property
+    def replayed(self) -> list[str]:
+        """The exogenous columns, among them each setpoint that is not listed otherwise."""
+        listed = {*self.context, *self.exogenous}
+        return [*self.exogenous, *(name for name in self.setpoints if name not in listed)]
 
     @property
     def masks(self) -> list[str]:
@@ -113,16 +140,16 @@ class DataConfig(Section):
     @property
     def roles(self) -> dict[str, Role]:
         """The columns that a policy sees, observations first."""
-        named = {*self.observations, *self.context, *self.exogenous}
+        named = {*self.observations, *self.context, *self.replayed}
         listed: dict[Role, list[str]] = {
             "observation": [*self.observations, *(n for n in self.masks if n not in named)],
             "context": self.context,
-            "exogenous": self.exogenous,
+            "exogenous": self.replayed,
         }
         return {name: role for role, names in listed.items() for name in names}
 
     @property
     def columns(self) -> list[str]:
         """Every column that is named outside an expression."""
-        optional = [self.group, self.time, self.terminated, self.propensity]
-        return [self.episode, *filter(None, optional), *self.roles, *self.actions]
+        optional = [self.episode, self.group, self.time, self.terminated, self.propensity]
+        return [*filter(None, optional), *self.roles, *self.actions]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 UNKNOWN = -1
 """The index of an action that was not recorded."""
-BY_ROW = ("obs", "action", "reward", "source", "propensity", "cost", "lawful", "familiar")
+BY_ROW = ("obs", "action", "reward", "source", "propensity", "cost", "lawful", "familiar", "levers")
 
 
 def offsets_of(lengths: Tensor) -> Tensor:
@@ -48,6 +48,8 @@ class Episodes:
     """[N, A] What the masks and the hard rules leave a policy. Practice may have done otherwise."""
     familiar: Tensor | None = None
     """[N] False where the latest raw values hold something that training never saw."""
+    levers: Tensor | None = None
+    """[N, 2, D] The continuous actions before and at each decision, as z-scores or NaN."""
 
     def __len__(self) -> int:
         return len(self.offsets) - 1

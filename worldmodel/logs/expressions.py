@@ -17,6 +17,8 @@ from worldmodel.errors import InputError
 from worldmodel.logs.cells import TRUTH
 
 LONGEST = 4000
+SOFTNESS = 0.2
+"""A comparison has the gradient of a sigmoid, this share as wide as the spread of its sides."""
 ALLOWED = "+ - * /, comparisons, and, or, not, case, abs, tanh, exp, ln, least and greatest"
 
 
@@ -35,12 +37,18 @@ def _unless_missing(result: Tensor, *inputs: Tensor) -> Tensor:
     return torch.where(missing, torch.nan, result.to(inputs[0].dtype))
 
 
+def _sloped(value: Tensor, smooth: Tensor) -> Tensor:
+    """A step has no gradient, so a controller is given that of a smooth form of it."""
+    return value + (smooth - smooth.detach()) if smooth.requires_grad else value
+
+
 def _not(a: Tensor) -> Tensor:
-    return _unless_missing(a == 0, a)
+    return _sloped(_unless_missing(a == 0, a), -a)
 
 
 def _and(a: Tensor, b: Tensor) -> Tensor:
-    return torch.where((a == 0) | (b == 0), 0.0, _unless_missing(torch.tensor(True), a, b))
+    both = torch.where((a == 0) | (b == 0), 0.0, _unless_missing(torch.tensor(True), a, b))
+    return _sloped(both, a * b)
 
 
 UNARY: dict[type, Callable[[Tensor], Tensor]] = {
@@ -105,6 +113,15 @@ class Expression:
     def names(self) -> list[str]:
         return sorted({column.name for column in self.tree.find_all(exp.Column)})
 
+    @property
+    def equated(self) -> set[str]:
+        """The names that it tests for equality."""
+        tests = [
+            *self.tree.find_all(exp.EQ, exp.NEQ),
+            *(case.this for case in self.tree.find_all(exp.Case) if case.this),
+        ]
+        return {column.name for test in tests for column in test.find_all(exp.Column)}
+
     def terms(self) -> list["Expression"]:
         """The parts that add up to it, so that a missing value masks only its own."""
         found, waiting = [], [(self.tree, False)]
@@ -154,7 +171,9 @@ class Expression:
                 holds = self._number(branch.this, columns)
             else:
                 holds = self._compare(exp.EQ, node.this, branch.this, columns)
-            chosen = torch.where(holds != 0, self._number(branch.args["true"], columns), result)
+            then = self._number(branch.args["true"], columns)
+            chosen = torch.where(holds != 0, then, result)
+            chosen = _sloped(chosen, holds * (then - result).detach().nan_to_num(0, 0, 0))
             result = torch.where(holds.isnan(), torch.nan, chosen)
         return result
 
@@ -168,7 +187,12 @@ class Expression:
             a, b = (self._code(side, c, names) for side, c in zip(sides, held, strict=True))
         else:
             raise InputError(f"{self.label}: categories have no order. Compare them with = or <>.")
-        return _unless_missing(COMPARISONS[kind](a, b), a, b)
+        holds = _unless_missing(COMPARISONS[kind](a, b), a, b)
+        if kind in (exp.EQ, exp.NEQ) or not (a.requires_grad or b.requires_grad):
+            return holds
+        margin = a - b if kind in (exp.GT, exp.GTE) else b - a
+        width = SOFTNESS * margin.detach().std(correction=0) + 1e-9
+        return _sloped(holds, (margin / width).sigmoid())
 
     def _code(self, node: exp.Expr, held: Tensor | Categories | None, names: list[str]) -> Tensor:
         """One side of a comparison of text, as positions among the names of both sides."""

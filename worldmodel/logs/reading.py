@@ -21,8 +21,8 @@ from worldmodel.logs.episodes import UNKNOWN, Episodes
 from worldmodel.logs.files import from_frame, read_table
 from worldmodel.logs.rewards import Formula, Rewards
 from worldmodel.logs.rulebook import Deadlock, Review, Rulebook
-from worldmodel.logs.schema import ActionColumn, Feature, Schema
-from worldmodel.logs.splits import Splits, split_by_group
+from worldmodel.logs.schema import ActionColumn, Feature, Lever, Schema
+from worldmodel.logs.splits import Splits, split_by_group, split_by_time
 from worldmodel.logs.table import Table
 from worldmodel.logs.timeline import Timeline
 from worldmodel.networks import join
@@ -51,12 +51,23 @@ class Logs:
         """The episodes of `train`, `validation` or `test`, or of several."""
         return self.episodes.select(self.splits.of(*names))
 
+    def rows(self, *names: str) -> Tensor:
+        """[N] True on the decisions of these splits. A series is split by time."""
+        if not self.schema.series:
+            return torch.isin(self.episodes.episode, self.splits.of(*names))
+        row, periods = self.episodes.source, split_by_time(self.episodes.n_rows)
+        inside = [(row >= periods[name].start) & (row < periods[name].stop) for name in names]
+        return torch.stack(inside).any(0)
+
     def digest(self) -> str:
         """A hash of what was read, whatever the file's spelling. Annotations are not in it.
 
         Costs follow a plus sign, since the world model does not depend on them.
         """
-        unused = None if self.schema.allowed else {"allowed"}
+        # What a release did not have counts only where it is used, so that its folders still match.
+        newer = ("allowed", "levers", "setpoints", "series")
+        unused: dict[str, Any] = {key: True for key in newer if not getattr(self.schema, key)}
+        unused["features"] = {"__all__": {"clip"}}
         digest = hashlib.sha256(self.schema.model_dump_json(exclude=unused).encode())
         for field in fields(self.episodes):
             part = getattr(self.episodes, field.name)
@@ -99,6 +110,10 @@ def read_logs(
     at = Timeline.of(table, config)
     splits = split_by_group(at.group, seed)
     in_training = np.isin(at.episode, at.episode[at.seen[at.first[splits.train]]])
+    if config.episode is None:
+        splits = Splits(np.arange(len(at.first)), np.zeros(0, int), np.zeros(0, int))
+        in_training[:] = False
+        in_training[at.seen[split_by_time(len(at.seen))["train"]]] = True
     # In time order, so that sums round alike however the file's rows are sorted.
     ordered = np.concatenate([at.seen, at.following[at.last]])
     training_rows = ordered[(ordered >= 0) & in_training[ordered]]
@@ -106,9 +121,16 @@ def read_logs(
     columns = {name: _feature_column(table, config, name, at) for name in config.roles}
     choices = {name: _action_column(table, config, name) for name in config.actions}
     rewards = Rewards(formulas, table, config, at)
+    described = [_describe_action(table, config, c, training_rows) for c in choices.values()]
     schema = Schema(
-        features=[Feature.fit(columns[n][training_rows], role) for n, role in config.roles.items()],
-        actions=[_describe_action(config, column, training_rows) for column in choices.values()],
+        features=[
+            Feature.fit(columns[name][training_rows], role, smooth=config.is_continuous)
+            for name, role in config.roles.items()
+        ],
+        actions=[column for column in described if isinstance(column, ActionColumn)],
+        levers=[column for column in described if isinstance(column, Lever)],
+        setpoints=config.setpoints,
+        series=config.episode is None,
         reward_terms=rewards.names,
         horizon=config.horizon,
         allowed=config.allowed,
@@ -116,28 +138,31 @@ def read_logs(
     for feature in (f for f in schema.features if f.name in config.masks):
         feature.levels = [0.0, 1.0]
     _refuse_sizes(table, schema)
+    for name in (*schema.setpoints, *schema.setpoints.values()):
+        table.numbers(name, "; a setpoint and its observation are numbers")
 
     obs, action = schema.encode(columns), schema.encode_actions(choices)
     refuse_broken_masks(table, config, schema, at, action[at.acted])
-    first, final = at.seen[at.first], at.following[at.last]
+    earlier, final = at.earlier[at.first], at.following[at.last]
     has_final = torch.from_numpy(final >= 0)
     episodes = Episodes(
         offsets=torch.from_numpy(at.offsets),
         obs=obs[at.seen],
         action=action[at.acted],
         reward=rewards.terms,
-        earlier_action=action[first].masked_fill(
-            torch.tensor(first == at.acted[at.first]), UNKNOWN
-        ),
+        earlier_action=action[earlier].masked_fill(torch.tensor(earlier < 0), UNKNOWN),
         final_obs=obs[final].masked_fill(~has_final[:, None], torch.nan),
         has_final=has_final,
         terminated=rewards.terminated,
         group=torch.tensor(at.group),
         source=torch.arange(len(at.acted)),
-        propensity=_propensity(table, config.propensity, at, action) if config.propensity else None,
+        propensity=_propensity(table, config, at, action),
+        levers=_levers(schema, choices, at) if config.is_continuous else None,
     )
     rulebook = Rulebook(schema, rules or {})
-    lawful, familiar = _review(rulebook, rulebook.read(columns), episodes, table, at)
+    # Hard rules on continuous actions are met by a search, when the controller acts.
+    reviewed = Rulebook(schema, {}) if config.is_continuous else rulebook
+    lawful, familiar = _review(reviewed, rulebook.read(columns), episodes, table, at)
     cost = [formula.evaluate([formula.expression], config, at) for formula in spent.values()]
     episodes = replace(
         episodes,
@@ -162,8 +187,9 @@ def _review(
         never = chunk.carry_forward(present.float(), present) == 0
         latest = chunk.carry_forward(values, present).masked_fill(never, torch.nan)
         previous, allowed = chunk.previous_action, rulebook.schema.open_actions(chunk.obs)
+        parts.append(rulebook.review(latest, doses := rulebook.choices[previous], allowed))
         try:
-            parts.append(rulebook.review(latest, rulebook.choices[previous], allowed))
+            rulebook.refuse_deadlock(latest, doses, parts[-1].lawful)
         except Deadlock as error:
             source, row = table.place(at.acted[chunk.source[error.row]])
             advice = "Add an exception to one of them, so that some action is always left."
@@ -195,8 +221,26 @@ def _action_column(table: Table, config: DataConfig, name: str) -> pl.Series:
     return column
 
 
-def _describe_action(config: DataConfig, column: pl.Series, training_rows: NDArray) -> ActionColumn:
+def _levers(schema: Schema, choices: dict[str, pl.Series], at: Timeline) -> Tensor:
+    rows = np.stack([at.earlier, at.acted], axis=1)
+    scores = np.zeros((*rows.shape, len(schema.levers)), dtype=np.float32)
+    for i, lever in enumerate(schema.levers):
+        scores[..., i] = (choices[lever.name].to_numpy()[rows] - lever.mean) / lever.std
+    scores[rows < 0] = np.nan
+    return torch.from_numpy(scores)
+
+
+def _describe_action(
+    table: Table, config: DataConfig, column: pl.Series, training_rows: NDArray
+) -> ActionColumn | Lever:
     action = config.actions[column.name]
+    if action.low is not None and action.high is not None:
+        if not column[training_rows].is_between(action.low, action.high).any():
+            raise InputError(
+                f"{table.source}, column {column.name!r}: no training value lies between "
+                f"{action.low:g} and {action.high:g}. Give low and high in the column's units."
+            )
+        return Lever.fit(column[training_rows], action.low, action.high)
     if action.bins:
         return ActionColumn.by_quantile(column[training_rows], action.bins)
     if action.edges:
@@ -205,11 +249,16 @@ def _describe_action(config: DataConfig, column: pl.Series, training_rows: NDArr
     return ActionColumn.categorical(column)
 
 
-def _propensity(table: Table, name: str, at: Timeline, action: Tensor) -> Tensor:
+def _propensity(table: Table, config: DataConfig, at: Timeline, action: Tensor) -> Tensor | None:
+    if (name := config.propensity) is None:
+        return None
+    is_density = any(a.is_continuous for a in config.actions.values())
     values = table.numbers(name).to_numpy()
     needed = np.isin(np.arange(len(values)), at.acted) & (action != UNKNOWN).numpy()
     problem = "is not the probability of the logged action. It must be above 0 and at most 1."
-    table.refuse(name, needed & ~((values > 0) & (values <= 1)), problem)
+    if is_density:
+        problem = "is not the probability density of the logged action. It must be above 0."
+    table.refuse(name, needed & ~((values > 0) & ((values <= 1) | is_density)), problem)
     return torch.from_numpy(np.where(needed, values, 1.0)[at.acted])
 
 

@@ -1,5 +1,6 @@
 """What each decision paid, and which episodes really ended."""
 
+import re
 from collections.abc import Iterable
 
 import numpy as np
@@ -17,6 +18,7 @@ from worldmodel.logs.timeline import Timeline
 
 LARGEST = 1e15
 """Squares of larger rewards overflow single precision."""
+SHIFTED = re.compile("^(next|previous)_", re.IGNORECASE)
 
 
 class Formula:
@@ -27,11 +29,10 @@ class Formula:
         make = Expression.column if self.is_column else Expression.parse
         self.expression = make(text, label)
         self.sources = {name: self._source(name) for name in self.expression.names}
-        """The column that each name reads: X, for next_X."""
+        """The column that each name reads: X, for next_X and previous_X."""
 
     def _source(self, name: str) -> str:
-        is_next = name not in self.table and name.lower().startswith("next_")
-        return name[len("next_") :] if is_next else name
+        return name if name in self.table else SHIFTED.sub("", name)
 
     def evaluate(self, parts: Iterable[Expression], config: DataConfig, at: Timeline) -> Tensor:
         """[N, parts] at each decision."""
@@ -73,7 +74,11 @@ class Formula:
             first, differs = at.constant(column)
             column = column.zip_with(at.per_episode(differs, pl.first().any()), first)
 
-        if name != source:
+        if name != source and name.lower().startswith("previous_"):
+            if plain(source) not in map(plain, config.actions):
+                raise InputError(f"{self.expression.label}: in {name}, {source} is no action.")
+            rows = at.earlier
+        elif name != source:
             if plain(source) not in observed:
                 raise InputError(
                     f"{self.expression.label}: {name} is the next action, not a result."
@@ -114,6 +119,8 @@ class Rewards:
 
 def _endings(table: Table, config: DataConfig, at: Timeline, has_outcome: NDArray) -> NDArray:
     lengths, last_rows = at.lengths, at.acted[at.last]
+    if config.episode is None:
+        return np.zeros(len(lengths), dtype=bool)
     if config.outcome and not has_outcome.any():
         raise InputError(f"{table.source}: data.outcome is missing on every episode's last row.")
     if config.horizon and (dropped := has_outcome & (lengths > config.horizon)).any():

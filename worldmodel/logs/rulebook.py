@@ -10,12 +10,10 @@ import torch
 from torch import Tensor
 
 from worldmodel.errors import InputError
+from worldmodel.logs.coding import UNSEEN
 from worldmodel.logs.expressions import Categories, Expression
 from worldmodel.logs.schema import Schema, codes
 from worldmodel.logs.table import plain
-
-UNSEEN = -1.0
-"""The code of a category that training never saw."""
 
 
 class Review(NamedTuple):
@@ -38,14 +36,11 @@ class Rulebook:
         self.schema, self.texts = schema, dict(rules)
         self.rules = {name: Expression.parse(text, f"rules.{name}") for name, text in rules.items()}
         self.places = {n: self._place(n, rule) for rule in self.rules.values() for n in rule.names}
-        parts = torch.unravel_index(torch.arange(schema.n_actions), schema.action_shape)
-        columns = [
-            part.double()
-            if column.is_text
-            else torch.tensor(column.values, dtype=torch.float64)[part]
-            for column, part in zip(schema.actions, parts, strict=True)
-        ]
-        self.choices = torch.nn.functional.pad(torch.stack(columns, 1), (0, 0, 0, 1), value=np.nan)
+        columns = schema.parts.double()
+        for column, part in zip(schema.actions, columns, strict=True):
+            if not column.is_text:
+                part.copy_(torch.tensor(column.values, dtype=torch.float64)[part.long()])
+        self.choices = torch.nn.functional.pad(columns.T, (0, 0, 0, 1), value=np.nan)
         """[A + 1, action columns] What `act` returns. The last row is what UNKNOWN indexes."""
         ranges = [
             [0, np.inf] if f.categories else f.levels or [-np.inf, np.inf] for f in schema.features
@@ -55,7 +50,7 @@ class Rulebook:
 
     def _place(self, name: str, rule: Expression) -> int:
         """The position of a name among the features, the actions, and then the previous actions."""
-        actions = [column.name for column in self.schema.actions]
+        actions = [column.name for column in self.schema.controls]
         known = [*(f.name for f in self.schema.features), *actions]
         known += [f"previous_{action}" for action in actions]
         if name in known or (name := plain(name)) in (known := list(map(plain, known))):
@@ -79,14 +74,6 @@ class Rulebook:
         ]
         return torch.from_numpy(np.stack(values, axis=1))
 
-    def read_actions(self, columns: Mapping[str, pl.Series]) -> Tensor:
-        """[rows, action columns] Doses as they were given, and not as their bins."""
-        values = [
-            c.encode(columns[c.name]) if c.is_text else columns[c.name].to_numpy()
-            for c in self.schema.actions
-        ]
-        return torch.from_numpy(np.stack(values, axis=1))
-
     def decode(self, obs: Tensor) -> Tensor:
         """[B, F] From encoded features, for imagined rows. Only what the rules read is filled."""
         latest = obs.double()
@@ -98,10 +85,15 @@ class Rulebook:
                 latest[:, i] = torch.from_numpy(values if feature.levels else values.round(digits))
         return latest
 
-    def broken(self, latest: Tensor, previous: Tensor) -> Tensor:
-        """[R, B, A] 1 where an action breaks a rule, and NaN where that cannot be told."""
-        values = [*latest.T[..., None], *self.choices[:-1].T[:, None], *previous.T[..., None]]
+    def broken(self, latest: Tensor, previous: Tensor, choices: Tensor | None = None) -> Tensor:
+        """[R, B, A] 1 where an action breaks a rule, and NaN where that cannot be told.
+
+        `choices` [B, A, action columns] replaces the joint actions.
+        """
+        choices = self.choices[None, :-1] if choices is None else choices
+        values = [*latest[:, None].unbind(-1), *choices.unbind(-1), *previous[:, None].unbind(-1)]
         actions = [list(map(str, c.values)) if c.is_text else [] for c in self.schema.actions]
+        actions += [[] for _ in self.schema.levers]
         words = [*(feature.categories for feature in self.schema.features), *actions, *actions]
         columns = {
             name: Categories(values[i].masked_fill(values[i] < 0, torch.nan), words[i])
@@ -109,29 +101,33 @@ class Rulebook:
             else values[i]
             for name, i in self.places.items()
         }
-        shape = len(latest), self.schema.n_actions
+        shape = latest.shape[0], choices.shape[1]
         holds = torch.stack([rule(columns).double().expand(shape) for rule in self.rules.values()])
         return torch.where(holds.isnan(), torch.nan, holds != 0)
 
     def lawful(self, latest: Tensor, previous: Tensor, allowed: Tensor) -> Tensor:
         """[B, A] Of the `allowed` actions, those that break fewest rules."""
-        return _least_broken(self.broken(latest, previous), allowed) if self.rules else allowed
+        return least_broken(self.broken(latest, previous), allowed) if self.rules else allowed
 
     def review(self, latest: Tensor, previous: Tensor, allowed: Tensor) -> Review:
-        """For real histories. Raises `Deadlock` if one is left with no action."""
-        lawful = allowed
+        """For real histories."""
+        return Review(self.lawful(latest, previous, allowed), self.familiar(latest))
+
+    def refuse_deadlock(self, latest: Tensor, previous: Tensor, lawful: Tensor) -> None:
+        """Raises `Deadlock` if the actions that break fewest rules [B, A] still break one."""
         if self.rules:
-            faults = self.broken(latest, previous)
-            lawful, broken = _least_broken(faults, allowed), faults == 1
+            broken = self.broken(latest, previous) == 1
             for row in (broken.any(0) & lawful).any(-1).nonzero()[:1, 0].tolist():
                 names = [n for n, b in zip(self.rules, broken[:, row], strict=True) if b.any()]
                 raise Deadlock(row, names)
+
+    def familiar(self, latest: Tensor) -> Tensor:
         slack = 1e-6 * (self.high - self.low).nan_to_num(posinf=0).clamp(min=1)
         inside = (latest >= self.low - slack) & (latest <= self.high + slack)
-        return Review(lawful, (inside | latest.isnan() & self.gaps).all(-1))
+        return (inside | latest.isnan() & self.gaps).all(-1)
 
 
-def _least_broken(broken: Tensor, allowed: Tensor) -> Tensor:
+def least_broken(broken: Tensor, allowed: Tensor) -> Tensor:
     """An action that may break a rule is taken only if every other may too."""
     faults = broken.nan_to_num(2.0**-10).sum(0).masked_fill(~allowed, torch.inf)
     return faults == faults.amin(-1, keepdim=True)

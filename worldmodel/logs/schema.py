@@ -49,17 +49,23 @@ class Feature(BaseModel):
     levels: list[float] = []
     categories: list[str] = []
     gaps: bool = False
+    clip: float = CLIP
 
     @classmethod
-    def fit(cls, column: pl.Series, role: Role) -> "Feature":
-        """Describe a column from its training rows."""
+    def fit(cls, column: pl.Series, role: Role, smooth: bool = False) -> "Feature":
+        """Describe a column from its training rows.
+
+        If `smooth`, numbers have no levels and are all but unclipped, since a plant drifts.
+        """
         feature = cls(name=column.name, role=role, gaps=column.has_nulls())
+        feature.clip = 1e4 if smooth else CLIP
         if column.dtype == pl.String:
             feature.categories = spellings(column) or [""]
         elif len(values := column.drop_nulls().to_numpy()):
             feature.mean = float(values.mean())
             feature.std = float(values.std()) if np.ptp(values) else 1.0
-            if column.drop_nulls().n_unique() <= min(MOST_LEVELS, len(values) // 10):
+            most = min(MOST_LEVELS, len(values) // 10)
+            if not smooth and column.drop_nulls().n_unique() <= most:
                 feature.levels = np.unique(values).tolist()
         else:
             feature.std = 0.0
@@ -78,7 +84,7 @@ class Feature(BaseModel):
         if not self.std:  # Training never saw a value, so no weight knows what one means.
             return np.full(len(values), np.nan)
         if not self.levels:
-            return np.clip((values - self.mean) / self.std, -CLIP, CLIP)
+            return np.clip((values - self.mean) / self.std, -self.clip, self.clip)
         levels = np.array(self.levels)
         nearest = np.searchsorted((levels[1:] + levels[:-1]) / 2, values)
         return np.where(np.isnan(values), np.nan, nearest)
@@ -159,6 +165,29 @@ class ActionColumn(BaseModel):
         return np.where(values[position] == raw, position, np.nan)
 
 
+class Lever(BaseModel):
+    """A continuous action: its bounds, and where it was in the training logs."""
+
+    name: str
+    low: float
+    high: float
+    mean: float
+    std: float
+    least: float
+    most: float
+
+    @classmethod
+    def fit(cls, column: pl.Series, low: float, high: float) -> "Lever":
+        values = column.drop_nulls().to_numpy()
+        logged = {"mean": values.mean(), "least": values.min(), "most": values.max()}
+        std = values.std() if np.ptp(values) else high - low
+        return cls(name=column.name, low=low, high=high, std=std, **logged)
+
+    @property
+    def is_text(self) -> bool:
+        return False
+
+
 class Schema(BaseModel):
     """The columns of one data set. Observations come first among the features."""
 
@@ -168,6 +197,19 @@ class Schema(BaseModel):
     horizon: int | None = None
     allowed: dict[str, list[str | None]] = {}
     """For an action column, the feature that is 1 where each choice is open, if it needs one."""
+    levers: list[Lever] = []
+    """The continuous actions. `actions` holds the others."""
+    setpoints: dict[str, str] = {}
+    series: bool = False
+
+    @property
+    def controls(self) -> list[ActionColumn | Lever]:
+        return [*self.actions, *self.levers]
+
+    @property
+    def parts(self) -> Tensor:
+        """[action columns, A] Each column's choice in each joint action."""
+        return torch.from_numpy(np.indices(self.action_shape).reshape(-1, self.n_actions))
 
     @property
     def observed(self) -> list[Feature]:
@@ -198,8 +240,7 @@ class Schema(BaseModel):
             [f.name for f in self.features],
             torch.zeros(len(self.features), self.n_actions),
         )
-        parts = torch.unravel_index(torch.arange(self.n_actions), self.action_shape)
-        for column, part in zip(self.actions, parts, strict=True):
+        for column, part in zip(self.actions, self.parts, strict=True):
             for choice, name in enumerate(self.allowed.get(column.name, [])):
                 if name:
                     needs[names.index(name), part == choice] = 1
@@ -210,16 +251,20 @@ class Schema(BaseModel):
         return (obs == 0).float() @ self.needs == 0
 
     def encode_actions(self, columns: dict[str, pl.Series]) -> Tensor:
-        """Raw action columns as joint indices [N]. The first column varies slowest."""
+        """Raw action columns as joint indices [N]. The first column varies slowest.
+
+        An action is UNKNOWN if any part of it is missing, continuous ones too.
+        """
         joint = np.zeros(1)
         for column in self.actions:
             joint = joint * len(column.values) + column.encode(columns[column.name])
+        for lever in self.levers:
+            joint = joint + 0 * columns[lever.name].to_numpy()
         return torch.from_numpy(np.nan_to_num(joint, nan=UNKNOWN)).long()
 
     def by_column(self, shares: Tensor) -> list[Tensor]:
         """Shares of the joint actions [A], as shares of each column's choices."""
-        parts = torch.unravel_index(torch.arange(self.n_actions), self.action_shape)
-        return [part.bincount(shares) for part in parts]
+        return [part.bincount(shares) for part in self.parts]
 
     def describe(self, action: int) -> str:
         """A joint action in the user's words."""
@@ -228,5 +273,5 @@ class Schema(BaseModel):
 
     def decode_actions(self, action: Tensor) -> dict[str, NDArray]:
         """Joint indices [N] as raw action columns."""
-        parts = np.unravel_index(action.numpy(), self.action_shape)
+        parts = self.parts[:, action].numpy()
         return {c.name: np.array(c.values)[i] for c, i in zip(self.actions, parts, strict=True)}

@@ -1,5 +1,6 @@
 """Train fits everything, validation chooses, and test is read only by `evaluate`."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 TEST_SHARE, VALIDATION_SHARE = 0.2, 0.1
+MARGIN_SHARE, LONGEST_MARGIN = 0.01, 500
 
 
 class Splits(NamedTuple):
@@ -37,6 +39,17 @@ def split_by_group(group: NDArray, seed: int) -> Splits:
     place, n = _places(group, seed)
     sizes = (max(1, round(share * n)) if n >= 3 else 0 for share in (TEST_SHARE, VALIDATION_SHARE))
     return _held_out(place, n, 0, *sizes)
+
+
+def split_by_time(n: int) -> dict[str, range]:
+    """The decisions of a series. Those in the margin before a later split are only history."""
+    margin = min(LONGEST_MARGIN, math.ceil(MARGIN_SHARE * n))
+    test, validation = (n - round(n * s) for s in (TEST_SHARE, TEST_SHARE + VALIDATION_SHARE))
+    return {
+        "train": range(validation),
+        "validation": range(min(validation + margin, test), test),
+        "test": range(min(test + margin, n), n),
+    }
 
 
 def cross_fitting_folds(group: NDArray, seed: int, folds: int) -> list[Splits]:

@@ -1,8 +1,11 @@
 """What `check` prints: only what the data says, so the same data prints the same text."""
 
+from typing import Any
+
 import numpy as np
 import polars as pl
 import torch
+from numpy.typing import NDArray
 
 from worldmodel.logs.reading import Logs
 from worldmodel.logs.schema import Feature, spellings
@@ -14,21 +17,34 @@ def summarise(logs: Logs) -> str:
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
-def _cohort(logs: Logs) -> list[str]:
-    episodes, at, horizon = logs.episodes, logs.timeline, logs.schema.horizon
-    lengths = episodes.lengths
-    at_horizon = ~episodes.terminated & (lengths >= (horizon or torch.inf))
-    counts = {
-        "Rows": len(logs.table),
-        "Groups": len(episodes.group.unique()),
-        "Episodes": len(episodes),
-        "  ended": episodes.terminated.sum(),
-        "  cut at or after the horizon": at_horizon.sum(),
-        "  censored (cut earlier)": (~episodes.terminated & ~at_horizon).sum(),
-        **{f"  {name}": len(index) for name, index in logs.splits._asdict().items()},
-        "One-row episodes left out": at.episode.max() + 1 - len(episodes),
-        "Decisions": episodes.n_rows,
-        "  beyond the horizon": (episodes.step >= (horizon or torch.inf)).sum(),
+def cohort(logs: Logs) -> dict[str, int]:
+    """Where the table's rows went. A name that is indented is part of the one above."""
+    episodes, at, horizon = logs.episodes, logs.timeline, logs.schema.horizon or torch.inf
+    counts: dict[str, Any] = {**logs.table.ledger, "Rows": len(logs.table)}
+    left_out, splits = at.episode.max() + 1 - len(episodes), logs.splits._asdict()
+    if logs.schema.series:
+        periods = {f"  {name}": logs.rows(name).sum() for name in splits}
+        counts |= {
+            "Unbroken stretches": len(episodes),
+            "One-row stretches left out": left_out,
+            "Decisions": episodes.n_rows,
+            **periods,
+            "  in the margins between those": episodes.n_rows - sum(periods.values()),
+        }
+    else:
+        at_horizon = ~episodes.terminated & (episodes.lengths >= horizon)
+        counts |= {
+            "Groups": len(episodes.group.unique()),
+            "Episodes": len(episodes),
+            "  ended": episodes.terminated.sum(),
+            "  cut at or after the horizon": at_horizon.sum(),
+            "  censored (cut earlier)": (~episodes.terminated & ~at_horizon).sum(),
+            **{f"  {name}": len(index) for name, index in splits.items()},
+            "One-row episodes left out": left_out,
+            "Decisions": episodes.n_rows,
+            "  beyond the horizon": (episodes.step >= horizon).sum(),
+        }
+    counts |= {
         "  missing actions": (~episodes.acted).sum(),
         "  missing rewards": episodes.reward.isnan().any(1).sum(),
         "  uneven time steps": at.uneven_steps(),
@@ -36,12 +52,27 @@ def _cohort(logs: Logs) -> list[str]:
     if logs.annotations is not None:
         counts["Annotations"] = logs.annotations.isfinite().sum()
         counts |= {f"  not used, {why}": n for why, n in logs.unused_annotations.items()}
-    spread = f"{lengths.min()} to {lengths.max()}, median {lengths.median()}"
-    return [*(f"{k + ':':<32}{int(n):>9}" for k, n in counts.items()), f"Episode length: {spread}"]
+    return {name: int(count) for name, count in counts.items()}
+
+
+def _cohort(logs: Logs) -> list[str]:
+    lengths, intervals = logs.episodes.lengths, logs.timeline.intervals
+    lines = [f"{name + ':':<32}{n:>9}" for name, n in cohort(logs).items()]
+    if not logs.schema.series:
+        lines.append(
+            f"Episode length: {lengths.min()} to {lengths.max()}, median {lengths.median()}"
+        )
+    elif len(intervals):
+        lines.append(f"Median time step: {np.median(intervals):.4g}")
+    return lines
 
 
 def _features(logs: Logs) -> list[str]:
     return ["Columns", *(_feature(f, logs.columns[f.name]) for f in logs.schema.features)]
+
+
+def _range(values: NDArray) -> str:
+    return f"{values.min():.5g} to {values.max():.5g}, median {np.median(values):.5g}"
 
 
 def _feature(feature: Feature, column: pl.Series) -> str:
@@ -51,7 +82,7 @@ def _feature(feature: Feature, column: pl.Series) -> str:
         if unseen := int(np.isnan(feature.encode(column)).sum()) - column.null_count():
             held += f"; {unseen} cells of categories unseen in training count as missing"
     elif len(values := column.drop_nulls().to_numpy()):
-        held = f"{values.min():.5g} to {values.max():.5g}, median {np.median(values):.5g}"
+        held = _range(values)
     else:
         held = "no values"
     missing = f"missing {column.null_count()} ({column.null_count() / len(column):.0%})"
@@ -62,8 +93,13 @@ def _actions(logs: Logs) -> list[str]:
     schema, episodes = logs.schema, logs.episodes
     joint = episodes.action[episodes.acted]
     lines = [f"Actions: {len(joint.unique())} of {schema.n_actions} combinations are logged"]
-    parts = torch.unravel_index(joint, schema.action_shape)
-    for column, part in zip(schema.actions, parts, strict=True):
+    lines = lines if schema.actions else ["Actions"]
+    for lever in schema.levers:
+        values = logs.table.numbers(lever.name).drop_nulls().to_numpy()
+        outside = ((values < lever.low) | (values > lever.high)).sum()
+        bounds = f"{outside} rows outside {lever.low:.5g} to {lever.high:.5g}"
+        lines.append(f"  {lever.name}: {_range(values)}; {bounds}")
+    for column, part in zip(schema.actions, schema.parts[:, joint], strict=True):
         counts = part.bincount(minlength=len(column.values)).tolist()
         lines.append(f"  {column.name}")
         for label, value, count in zip(column.labels, column.values, counts, strict=True):
@@ -92,7 +128,7 @@ def _safety(logs: Logs) -> list[str]:
         for name, cost in zip(logs.costs, episodes.cost.double().T, strict=True):
             total, missing = cost.nansum() / len(episodes), int(cost.isnan().sum())
             lines.append(f"  {name}: {total + 0:.5g} recorded an episode; missing {missing}")
-    if logs.rulebook.rules:
+    if logs.rulebook.rules and episodes.levers is None:
         assert episodes.lawful is not None
         against = ~pick(episodes.lawful, episodes.action) & episodes.acted
         lines.append(f"Logged decisions that the rules would forbid: {int(against.sum())}")

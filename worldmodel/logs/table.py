@@ -2,12 +2,14 @@
 
 import difflib
 import logging
+import os
 import re
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NoReturn
 
+import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
@@ -22,6 +24,8 @@ COMMA_ONLY, POINT_ONLY = (
 )
 """Numbers in which that mark cannot be a thousands separator."""
 EITHER = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
+FILE = "file"
+"""A table without a column of this name has one that names the file of each row."""
 
 
 def plain(name: str) -> str:
@@ -79,6 +83,8 @@ class Table:
     def __init__(self, sheets: list[Sheet], decimal: str | None) -> None:
         self.sheets, self.decimal = sheets, decimal
         self.source = sheets[0].source + (" and the other files" if len(sheets) > 1 else "")
+        self.ledger: dict[str, int] = {}
+        """Counts of what became of the source's rows, if these are not those rows."""
 
     def __len__(self) -> int:
         return sum(len(sheet.rows) for sheet in self.sheets)
@@ -86,7 +92,16 @@ class Table:
     def __contains__(self, name: str) -> bool:
         return bool(self.sheets[0].find(name))
 
+    def files(self) -> pl.Series:
+        """[rows] Each row's file, named from the folder that holds them all."""
+        sources = [sheet.source for sheet in self.sheets]
+        folder = os.path.commonprefix(sources).rpartition(os.sep)[0]
+        names = pl.Series(FILE, [s.removeprefix(folder).lstrip(os.sep) for s in sources])
+        return names.gather(np.repeat(np.arange(len(names)), [len(s.rows) for s in self.sheets]))
+
     def raw(self, name: str) -> pl.Series:
+        if name == FILE and name not in self:
+            return self.files()
         parts = [sheet.column(name).to_frame() for sheet in self.sheets]
         return pl.concat(parts, how="vertical_relaxed").to_series()
 

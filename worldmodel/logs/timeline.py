@@ -7,6 +7,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from worldmodel.errors import InputError
+from worldmodel.logs import cells
 from worldmodel.logs.config import DataConfig
 from worldmodel.logs.table import Table
 
@@ -15,6 +16,32 @@ def _numbered(ids: pl.Series) -> NDArray:
     """Each id's rank, whatever the order of the rows. Shorter first, so that 9 precedes 10."""
     distinct = ids.unique().to_frame("id").sort(pl.col("id").str.len_chars(), "id")["id"]
     return ids.replace_strict(distinct, np.arange(len(distinct))).to_numpy()
+
+
+def _runs(file: NDArray, time: NDArray | None) -> NDArray:
+    """Files whose times all overlap are separate runs. Others are parts of one series."""
+    if time is None:
+        return file
+    spans = pl.DataFrame({"file": file, "time": time}).group_by("file")
+    overlap = spans.min()["time"].to_numpy().max() < spans.max()["time"].to_numpy().min()
+    return file * overlap
+
+
+def _unbroken(
+    table: Table,
+    config: DataConfig,
+    time: NDArray | None,
+    before: NDArray,
+    after: NDArray,
+    continues: NDArray,
+) -> NDArray:
+    """A series is cut at each gap in time, and after each missing action."""
+    recorded = [cells.text(table.raw(name)).is_not_null().to_numpy() for name in config.actions]
+    whole = np.all(recorded, axis=0)[before]
+    if time is None or not continues.any():
+        return whole
+    steps = time[after] - time[before]
+    return whole & (steps <= config.gap * np.median(steps[continues]))
 
 
 @dataclass(frozen=True)
@@ -38,24 +65,28 @@ class Timeline:
 
     @classmethod
     def of(cls, table: Table, config: DataConfig) -> "Timeline":
-        ids = table.ids(config.episode)
-        episode = _numbered(ids)
+        ids = table.ids(config.episode) if config.episode else table.files()
         time = table.time(config.time, ids, config.time_format).to_numpy() if config.time else None
+        episode = _numbered(ids) if config.episode else _runs(_numbered(ids), time)
         order = np.lexsort([episode] if time is None else [time, episode])
         before, after = order[:-1], order[1:]
         continues = episode[before] == episode[after]
 
         if config.time and time is not None:
             for i in np.flatnonzero(continues & (time[before] == time[after]))[:1]:
-                problem = (
-                    f"repeats the time step of row {table.place(before[i])[1]} in episode "
-                    f"{ids[int(after[i])]!r}. Keep one row for each episode and time."
+                problem = f"repeats the time step of row {table.place(before[i])[1]}" + (
+                    f" in episode {ids[int(after[i])]!r}. Keep one row for each episode and time."
+                    if config.episode
+                    else ". Keep one row for each time, or name the column in data.episode."
                 )
                 table.fail(config.time, after[i], problem)
+        if config.episode is None:
+            continues &= _unbroken(table, config, time, before, after, continues)
+            episode = np.append(0, np.cumsum(~continues))[np.argsort(order)]
         group = _numbered(table.ids(config.group)) if config.group else episode
         for i in np.flatnonzero(continues & (group[before] != group[after]))[:1]:
             problem = f"is a second group for episode {ids[int(after[i])]!r}. Ids must be unique."
-            table.fail(config.group or config.episode, after[i], problem)
+            table.fail(config.group or "", after[i], problem)
 
         if config.timing == "same_window":
             seen, acted, following = before[continues], after[continues], after[continues]
@@ -83,6 +114,21 @@ class Timeline:
     def lengths(self) -> NDArray:
         return np.diff(self.offsets)
 
+    @property
+    def earlier(self) -> NDArray:
+        """[N] The row that holds the action before each decision."""
+        rows, first = np.roll(self.acted, 1), self.seen[self.first]
+        rows[self.first] = np.where(first == self.acted[self.first], -1, first)
+        return rows
+
+    @property
+    def intervals(self) -> NDArray:
+        """The time from each observation to the next."""
+        goes_on = self.following >= 0
+        if self.time is None:
+            return np.zeros(0)
+        return self.time[self.following[goes_on]] - self.time[self.seen[goes_on]]
+
     def per_episode(self, column: pl.Series, expression: pl.Expr) -> pl.Series:
         """[rows] An expression of `pl.first()`, the column, taken within each episode."""
         frame = pl.DataFrame({"cell": column, "episode": self.episode})
@@ -97,8 +143,5 @@ class Timeline:
 
     def uneven_steps(self) -> int:
         """Steps whose length in time is under half, or over one and a half times, the median."""
-        goes_on = self.following >= 0
-        if self.time is None or not goes_on.any():
-            return 0
-        gaps = self.time[self.following[goes_on]] - self.time[self.seen[goes_on]]
-        return int((np.abs(gaps / np.median(gaps) - 1) > 0.5).sum())
+        gaps = self.intervals
+        return int((np.abs(gaps / np.median(gaps) - 1) > 0.5).sum()) if len(gaps) else 0

@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 
 def write_requests(config: Config, folder: Path, count: int, path: Path, overwrite: bool) -> None:
+    if config.data.is_continuous:
+        raise InputError(f"{config.source}: annotations need episodes, and discrete actions.")
     if config.data.time is None:
         raise InputError(f"{config.source}: annotations are matched by time, so give data.time.")
     if count < 1 or path.suffix.lower() != ".csv":
@@ -45,6 +47,7 @@ def write_requests(config: Config, folder: Path, count: int, path: Path, overwri
 
 def requests(logs: Logs, data: DataConfig, decision: Tensor, action: Tensor) -> pl.DataFrame:
     """The annotation table with `value` empty, then what was seen. No outcome is shown."""
+    assert data.episode
     assert data.time
     acted, seen = (rows[decision.numpy()] for rows in (logs.timeline.acted, logs.timeline.seen))
     columns = {

@@ -15,8 +15,8 @@ STAGE_COMMANDS = {
     "finetune": ("finetune", "fine-tune the world model for the decision"),
     "evaluate": ("evaluate", "judge the controller on the test split, and draw the report"),
 }
-STUDIES = ["calibration", "paper", "policies", "safety", "width"]
-CONFIG_HELP = "a YAML file, or a preset: sepsis, icu-sepsis, gymic, gymic-grid or overdose"
+STUDIES = ["calibration", "control", "paper", "policies", "safety", "width"]
+CONFIG_HELP = "a YAML file, or a preset: sepsis, icu-sepsis, gymic, ventilator, plant, ..."
 OVERRIDES = "Any config key can be set here too, as in --data.path=stays.csv."
 
 

@@ -7,13 +7,14 @@ import io
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from typing import Any, Self, get_args, get_origin
 
-from pydantic import BaseModel, Field, PrivateAttr, ValidationError
+from pydantic import BaseModel, Field, PrivateAttr, ValidationError, model_validator
 from ruamel.yaml import YAML, YAMLError
 
 from worldmodel.errors import InputError
 from worldmodel.logs.config import DataConfig, Section
+from worldmodel.logs.table import plain
 from worldmodel.processes import ProcessConfig
 from worldmodel.safety import Constraint, GuardConfig, HardRule
 
@@ -27,6 +28,8 @@ class EvaluateConfig(Section):
     folds: int = Field(default=2, ge=2, le=20)
     impute_annotations: bool = False
     trust_annotations: bool = False
+    severity: str | None = None
+    show_rows: bool = False
 
 
 class Config(Section):
@@ -49,6 +52,28 @@ class Config(Section):
     @property
     def source(self) -> str:
         return self._source
+
+    @model_validator(mode="after")
+    def _severity_is_seen(self) -> Self:
+        if self.evaluate.severity and self.evaluate.severity not in self.data.roles:
+            raise ValueError("evaluate.severity must be one of the columns that the policy sees")
+        return self
+
+    @property
+    def severity(self) -> str | None:
+        """The column that the report groups doses by."""
+        sofa = (name for name in self.data.roles if plain(name) in ("sofa", "o:sofa"))
+        return self.evaluate.severity or next(sofa, None)
+
+    @property
+    def move_limits(self) -> dict[str, tuple[str, float]]:
+        """The rules that limit a continuous action's moves: each one's column and limit."""
+        levers = {plain(name): name for name, a in self.data.actions.items() if a.is_continuous}
+        return {
+            name: (levers[plain(rule.action)], rule.max_change)
+            for name, rule in self.rules.items()
+            if rule.action and plain(rule.action) in levers and rule.max_change is not None
+        }
 
 
 def presets() -> dict[str, Path]:
@@ -131,8 +156,6 @@ def _set(values: dict[str, Any], key: str, value: Any) -> None:
 NEEDED = {
     "data.timing": "Write observe_then_act if a row holds what was known before its action, or "
     "same_window if its observations were averaged while the action was applied.",
-    "data.episode": "Name the column that tells episodes apart. One continuous series is not "
-    "supported.",
 }
 
 
@@ -150,7 +173,7 @@ def _explain(error: ValidationError) -> str:
     if first["type"] == "model_type":
         return f"{key} holds keys and values: {', '.join(_keys_beside((*first['loc'], '')))}."
     problem = first["msg"].removeprefix("Value error, ")
-    return f"{key}: {problem[0].lower()}{problem[1:]}."
+    return f"{key}: {problem[0].lower()}{problem[1:]}.".removeprefix(": ")
 
 
 def _keys_beside(location: tuple[int | str, ...]) -> list[str]:

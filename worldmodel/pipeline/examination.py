@@ -18,7 +18,7 @@ from evaluation.report import render_report
 from worldmodel import saved
 from worldmodel.beliefs import Beliefs
 from worldmodel.dynamics.diagnostics import diagnose
-from worldmodel.dynamics.forecasts import forecast
+from worldmodel.dynamics.forecasts import NO_PREDICTION, forecast
 from worldmodel.dynamics.model import WorldModel
 from worldmodel.guardian import Guard, Guardian
 from worldmodel.logs.reading import Logs
@@ -31,10 +31,6 @@ from worldmodel.pipeline.truth import true_value
 from worldmodel.rollout import imagined_returns, spread_starts
 
 log = logging.getLogger(__name__)
-NO_PREDICTION = {
-    **dict.fromkeys(("model", "persistence", "linear", "coverage")),
-    "reason": "No measured observation follows a decision in the test split.",
-}
 
 
 def fit_model(fitting: Fitting, logs: Logs, splits: Splits) -> WorldModel:
@@ -55,7 +51,7 @@ def fit_guard(config: Config, logs: Logs) -> Guard:
 def cross_fitted(config: Config, logs: Logs, folder: Path) -> Examiner:
     """Every episode is judged by a model, encoder included, that was trained without it."""
     folds = cross_fitting_folds(logs.timeline.group, config.seed or 0, config.evaluate.folds)
-    fittings = (Fitting("model", config.model, config.source, folder, "evaluate") for _ in folds)
+    fittings = (Fitting("model", config, folder, "evaluate") for _ in folds)
     models = [
         (fit_model(f, logs, splits), splits) for f, splits in zip(fittings, folds, strict=True)
     ]
@@ -101,9 +97,9 @@ def held_out(
 
 @torch.no_grad()
 def examine(
-    config: Config, logs: Logs, given: Tensor | None, folder: Path, test_reads: int
-) -> tuple[dict[str, Any], str]:
-    """`results.json` and `report.html`, for the policy `given` [N, A] or else the folder's own."""
+    config: Config, logs: Logs, given: Tensor | None, folder: Path
+) -> tuple[dict[str, Any], Callable[[dict[str, Any]], str]]:
+    """The results, and what draws them, for the policy `given` [N, A] or else the folder's own."""
     log.info("Evaluating on %s", "the test split" if given is None else "every episode")
     examiner, target = held_out(config, logs, given, folder, folder)
     model = likelihood_model(run := saved.load_run(folder))
@@ -125,7 +121,6 @@ def examine(
     results = judge(evidence, notes, config.evaluate.resamples, config.seed or 0)
     imagined = imagined_returns(model, lambda at, _: choose(at), test, spread_starts(test, 4000))
     results["estimates"]["model"] = without_interval(imagined)
-    results["test"]["reads"] = test_reads
     torch.manual_seed(config.seed or 0)
     diagnostics = diagnose(model, logs.split("train"), test)
     forecasts = diagnostics.forecasts
@@ -145,7 +140,6 @@ def examine(
     }
     results |= {
         "constraints": oversight.constraints(config, examiner, target, limits),
-        "rules": {name: rule.forbidden for name, rule in config.rules.items()},
         "support": oversight.support(model, steps, limits),
         "conduct": oversight.measures(logs, model, evidence, steps),
     }
@@ -154,7 +148,9 @@ def examine(
         results["finetune"] = _tuning(config, logs, run, examiner, results["policy"])
     if given is None:
         results |= true_value(config, run.policy)
-    return results, render_report(results, model.schema, evidence, diagnostics, steps)
+    return results, lambda whole: render_report(
+        whole, model.schema, evidence, diagnostics, steps, config.severity
+    )
 
 
 def _tuning(

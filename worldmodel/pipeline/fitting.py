@@ -15,8 +15,9 @@ from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
-from controllers import BaseController, DoubleDQN
+from controllers import BaseController, DoubleDQN, continuous
 from controllers.finetune import FineTune
+from worldmodel.continuous import training
 from worldmodel.dynamics.training import FitModel
 from worldmodel.errors import InputError
 from worldmodel.pipeline.config import Config, read_yaml
@@ -28,6 +29,11 @@ MODULES: dict[str, tuple[type[Stage], type[Stage]]] = {
     "finetune": (FineTune, FineTune),
 }
 """The class that each stage's module must extend, and the default."""
+CONTINUOUS_MODULES: dict[str, tuple[type[Stage], type[Stage]]] = {
+    "model": (training.FitModel, training.FitModel),
+    "controller": (continuous.ContinuousController, continuous.Backprop),
+    "finetune": (continuous.FineTune, continuous.FineTune),
+}
 TRAINER = {
     "accelerator": "cpu",
     "devices": 1,
@@ -62,10 +68,16 @@ class Fitting:
     """One stage's module and trainer. Building it checks the section, and trains nothing."""
 
     def __init__(
-        self, stage: str, section: dict[str, Any], source: str, out: Path, name: str | None = None
+        self,
+        stage: str,
+        config: Config,
+        out: Path,
+        name: str | None = None,
+        section: dict[str, Any] | None = None,
     ) -> None:
-        base, default = MODULES[stage]
-        settings = dict(section)
+        """`section` replaces the config's own. `name` is the stage's in TensorBoard."""
+        base, default = (CONTINUOUS_MODULES if config.data.is_continuous else MODULES)[stage]
+        settings, source = dict(section or getattr(config, stage)), config.source
         class_path = settings.pop("class_path", f"{default.__module__}.{default.__name__}")
         trainer, init_args = (settings.pop(key, None) or {} for key in ("trainer", "init_args"))
         if not (isinstance(trainer, dict) and isinstance(init_args, dict)):
@@ -137,7 +149,7 @@ class Fitting:
 
 
 def check_sections(config: Config, out: Path = Path()) -> dict[str, Fitting]:
-    return {stage: Fitting(stage, getattr(config, stage), config.source, out) for stage in MODULES}
+    return {stage: Fitting(stage, config, out) for stage in MODULES}
 
 
 def _one_line(error: Exception) -> str:

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from worldmodel import __version__
 from worldmodel.errors import InputError
 from worldmodel.pipeline.config import read_yaml, to_yaml
-from worldmodel.saved import read_json, write_json
+from worldmodel.storage import read_json, write_json
 
 OUTPUTS = {
     "model": ["model"],

@@ -6,21 +6,21 @@ from typing import Any
 import torch
 
 import controllers
-from controllers import Controller
+from controllers import Controller, continuous
 from controllers.audit import SUPPORT
 from evaluation.evidence import refuse_if_too_ragged
 from evaluation.report import summary
-from worldmodel.dynamics.training import FitModel
 from worldmodel.errors import InputError
 from worldmodel.logs.given import PolicyFunction
 from worldmodel.logs.reading import Logs
 from worldmodel.pipeline import sources
 from worldmodel.pipeline.config import Config
-from worldmodel.pipeline.fitting import check_sections
+from worldmodel.pipeline.continuous_stages import ContinuousStages
+from worldmodel.pipeline.fitting import CONTINUOUS_MODULES, MODULES, check_sections
 from worldmodel.pipeline.folder import STAGES, RunFolder
 from worldmodel.pipeline.stages import Stages
 from worldmodel.safety import GuardConfig
-from worldmodel.saved import read_json
+from worldmodel.storage import read_json
 
 NEEDS = {
     "controller": ("model", "fit-model"),
@@ -36,7 +36,10 @@ UNGUARDED = {
 """What a folder that does not record these sections was trained with."""
 BUILT_IN = {
     f"{module.__module__}.{module.__name__}"
-    for module in (FitModel, *(getattr(controllers, name) for name in controllers.__all__))
+    for module in (
+        *(default for _, default in (*MODULES.values(), *CONTINUOUS_MODULES.values())),
+        *(getattr(own, name) for own in (controllers, continuous) for name in own.__all__),
+    )
 }
 
 
@@ -63,7 +66,7 @@ def run_stages(
     data_hash = logs.digest()
 
     with folder.locked():
-        plans = isinstance(fittings["controller"].module, Controller)
+        plans = isinstance(fittings["controller"].module, Controller | continuous.Backprop)
         todo = _to_run(folder, only, overwrite, given is not None, plans)
         kept = [s for s in folder.finished() if STAGES.index(s) < STAGES.index(todo[0])]
         if kept:
@@ -76,7 +79,8 @@ def run_stages(
                 resolved["guard"] = record["guard"]
             _refuse_changes(folder, record, resolved, data_hash, relied_on, "controller" in kept)
             resolved |= {stage: record[stage] for stage in kept}
-        stages = Stages(config, logs, fittings, out, resolved, given)
+        kind = ContinuousStages if config.data.is_continuous else Stages
+        stages = kind(config, logs, fittings, out, resolved, given)
         for stage in todo:
             with torch.random.fork_rng([]), folder.writing(stage, resolved, data_hash) as scratch:
                 torch.manual_seed((config.seed or 0) * len(STAGES) + STAGES.index(stage))
@@ -133,6 +137,17 @@ def _refuse_changes(
 
 def _refuse_unlearnable(config: Config, logs: Logs, is_given: bool) -> None:
     episodes, source = logs.episodes, logs.table.source
+    if SUPPORT in config.constraints:
+        raise InputError(
+            f"{config.source}: the guard's own limit is called {SUPPORT!r}. Rename yours."
+        )
+    if logs.schema.series:
+        if not all((logs.rows(name) & episodes.acted).sum() >= 4 for name in logs.splits._fields):
+            raise InputError(
+                f"{source}: {int(episodes.acted.sum())} recorded actions are too few to split by "
+                "time into train, validation and test. A series needs 50 or more, throughout."
+            )
+        return
     if (groups := len(episodes.group.unique())) < (
         3 * config.evaluate.folds if is_given else FEWEST_GROUPS
     ):
@@ -143,7 +158,7 @@ def _refuse_unlearnable(config: Config, logs: Logs, is_given: bool) -> None:
     if config.evaluate.trust_annotations and logs.annotations is None:
         raise InputError(f"{config.source}: evaluate.trust_annotations needs data.annotations.")
     train = logs.split("train")
-    if len(train.action[train.acted].unique()) < 2:
+    if not logs.schema.levers and len(train.action[train.acted].unique()) < 2:
         raise InputError(
             f"{source}: the training split takes fewer than two different actions, so there is "
             "no choice to learn. Check data.actions with `worldmodel check`."
@@ -153,10 +168,6 @@ def _refuse_unlearnable(config: Config, logs: Logs, is_given: bool) -> None:
         raise InputError(
             f"{source}: no training episode ends, so a constraint's total has no limit. "
             "Set data.horizon."
-        )
-    if SUPPORT in config.constraints:
-        raise InputError(
-            f"{config.source}: the guard's own limit is called {SUPPORT!r}. Rename yours."
         )
     if endless and config.discount == 1:
         raise InputError(

@@ -25,6 +25,8 @@ def read(config: Config, frame: Any = None) -> Logs:
         frame = config.process.simulate(seed)
     costs = {name: constraint.cost for name, constraint in config.constraints.items()}
     rules = {name: rule.condition for name, rule in config.rules.items()}
+    # A limit on a continuous action's moves is kept exactly, with no search.
+    rules = {name: text for name, text in rules.items() if name not in config.move_limits}
     logs = read_logs(config.data, seed, frame, config.evaluate.policy_columns or (), costs, rules)
     refuse_if_too_wide(config.guard, logs.schema)
     return logs
@@ -35,6 +37,11 @@ def given_policy(
 ) -> Tensor | None:
     """[N, A] The policy that the user brought, if any."""
     columns = config.evaluate.policy_columns
+    if config.data.is_continuous and (function is not None or columns):
+        raise InputError(
+            f"{config.source}: a given policy is judged on episodes with discrete actions. "
+            "Name data.episode, and bin the actions."
+        )
     if function is not None and columns:
         raise InputError(f"{config.source}: give evaluate.policy_columns or a policy, not both.")
     if function is not None:

@@ -1,52 +1,32 @@
-"""The stages. Each reads the earlier ones from disk, so `run` equals the four commands."""
+"""The stages for episodes with discrete actions."""
 
 import logging
-import shutil
-from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
 from controllers import BaseController, Controller
-from controllers.audit import Demands
 from controllers.tuning.relevance import relevant_columns
 from controllers.validation import Earlier
-from worldmodel import saved
+from worldmodel import saved, storage
 from worldmodel.beliefs import Beliefs
 from worldmodel.dynamics.diagnostics import diagnose
 from worldmodel.dynamics.finishing import finish
 from worldmodel.dynamics.model import WorldModel
 from worldmodel.errors import InputError
 from worldmodel.guardian import Guard
-from worldmodel.logs.reading import Logs
+from worldmodel.pipeline.base_stages import BaseStages, Examined
 from worldmodel.pipeline.board import log_diagnostics
-from worldmodel.pipeline.config import Config
 from worldmodel.pipeline.examination import examine, fit_guard, fit_model, notes_of
 from worldmodel.pipeline.fitting import Fitting
-from worldmodel.pipeline.folder import RunFolder
 
 log = logging.getLogger(__name__)
-LIMITS = ("max_epochs", "max_steps")
 NEWER_PARTS = ("noise.", "rule.price")
 """A planner of an earlier release may lack these, and then starts fresh ones."""
 
 
-@dataclass
-class Stages:
-    """Each method writes its stage's outputs under `scratch`."""
-
-    config: Config
-    logs: Logs
-    fittings: dict[str, Fitting]
-    """Each is let go once used, with the beliefs that it holds."""
-    folder: Path
-    resolved: dict[str, Any]
-    """The config's sections, with those of finished stages as they were run."""
-    given: Tensor | None
-    """[N, A] The user's own policy, to judge in place of a learned one."""
-
+class Stages(BaseStages):
     def beliefs(self, model: WorldModel, split: str) -> Beliefs:
         return Beliefs.of(model, self.logs.split(split), self.config.discount)
 
@@ -70,17 +50,8 @@ class Stages:
         _save_controller(scratch / "controller", fitting.module, model)
 
     def _prepare(self, controller: BaseController, model: WorldModel) -> None:
-        controller.demands = Demands(self.config.constraints, self.resolved["guard"].get("chance"))
+        controller.demands = self.demands
         controller.prepare(model, self.beliefs(model, "train"), self.beliefs(model, "validation"))
-
-    def _again(self, stage: str) -> Fitting:
-        """An earlier stage as it was run. A folder gives its trainer nothing but limits."""
-        section = self.resolved[stage]
-        limits = {key: value for key, value in section["trainer"].items() if key in LIMITS}
-        own = self.resolved["finetune"]["trainer"]
-        shown = {key: own[key] for key in ("enable_progress_bar", "logger") if key in own}
-        section = section | {"trainer": limits | shown}
-        return Fitting(stage, section, self.config.source, self.folder, f"finetune/{stage}")
 
     def _planner(self) -> Controller:
         """The trained controller, ready to go on training."""
@@ -96,7 +67,7 @@ class Stages:
         self._prepare(controller, run.model)
         controller.lagrangian.findings = run.limits
         fresh = {n: t for n, t in controller.state_dict().items() if n.startswith(NEWER_PARTS)}
-        saved.read_weights(self.folder / "controller" / "planner.safetensors", controller, fresh)
+        storage.read_weights(self.folder / "controller" / "planner.safetensors", controller, fresh)
         return controller
 
     def _refitted(self, relevant: Tensor, guard: Guard) -> Controller:
@@ -130,19 +101,17 @@ class Stages:
             _save_controller(folder, controller, model := controller.imagination.simulator.model)
             saved.save_model(folder, model)
         else:
-            for stage in ("model", "controller"):
-                shutil.copytree(self.folder / stage, folder, dirs_exist_ok=True)
-        saved.write_json(folder / "outcome.json", outcome | {"focus": focus})
+            self._undo_tuning(folder)
+        storage.write_json(folder / "outcome.json", outcome | {"focus": focus})
 
-    def evaluate(self, scratch: Path) -> None:
-        reads = RunFolder(self.folder).count_test_read()
-        results, page = examine(self.config, self.logs, self.given, self.folder, reads)
-        (scratch / "report.html").write_text(page, encoding="utf-8")
-        saved.write_json(scratch / "results.json", results)
+    def examine(
+        self,
+    ) -> Examined:
+        return examine(self.config, self.logs, self.given, self.folder)
 
 
 def _save_controller(folder: Path, controller: BaseController, model: WorldModel) -> None:
     folder.mkdir()
-    saved.save_guard(folder, model.guard, controller.lagrangian.findings)
-    saved.write_weights(folder / "rule.safetensors", controller.rule)
-    saved.write_weights(folder / "planner.safetensors", controller)
+    storage.save_guard(folder, model.guard, controller.lagrangian.findings)
+    storage.write_weights(folder / "rule.safetensors", controller.rule)
+    storage.write_weights(folder / "planner.safetensors", controller)

@@ -10,7 +10,7 @@ from worldmodel.logs.rulebook import Deadlock
 from worldmodel.pipeline.config import Config
 from worldmodel.policy import Policy
 from worldmodel.processes import ProcessConfig
-from worldmodel.processes.config import TABULAR
+from worldmodel.processes.config import DRIVEN, TABULAR
 from worldmodel.processes.env import Columns
 from worldmodel.processes.rollouts import log_episodes, returns
 
@@ -29,7 +29,7 @@ def true_value(config: Config, policy: Policy, share: float = 1.0) -> dict[str, 
 
     It runs this share of the process's usual episodes.
     """
-    if config.process is None:
+    if config.process is None or config.process.name in DRIVEN:
         return {}
     data, process = config.data, config.process
     env = process.make(1)

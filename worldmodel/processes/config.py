@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, Field, FiniteFloat, PositiveInt, model_validator
 
 from worldmodel.errors import InputError
-from worldmodel.processes import icu_sepsis, overdose, sepsis
+from worldmodel.processes import icu_sepsis, overdose, plant, sepsis, ventilator
 from worldmodel.processes.custom import CustomEnv
+from worldmodel.processes.driven import Driven
 from worldmodel.processes.env import ColumnEnv, Columns, TabularEnv
 from worldmodel.processes.gymic import GymicEnv
 from worldmodel.processes.rollouts import Practice, log_episodes
@@ -20,6 +21,7 @@ from worldmodel.processes.tabular import TabularProcess, with_random_draws
 from worldmodel.progress import track
 
 TABULAR = {"sepsis": sepsis, "icu-sepsis": icu_sepsis}
+DRIVEN, PLANT_STEPS = ("ventilator", "plant"), 20_000
 SIDE_BY_SIDE = {"gymic": 20_000, "gymnasium": 250}
 """The most episodes that are run at once, where each takes much memory."""
 
@@ -47,7 +49,7 @@ def _starting_with(
 
 
 class ProcessConfig(BaseModel, extra="forbid"):
-    name: Literal["sepsis", "icu-sepsis", "gymic", "overdose", "gymnasium"]
+    name: Literal["sepsis", "icu-sepsis", "gymic", "overdose", "gymnasium", "ventilator", "plant"]
     episodes: PositiveInt = Field(default=20_000, le=2_000_000)
     random: float = Field(default=0.0, ge=0, le=1)
     """The share of steps at which the clinician acts uniformly at random."""
@@ -56,6 +58,10 @@ class ProcessConfig(BaseModel, extra="forbid"):
     annotator: Annotator = Annotator()
     distractors: int = Field(default=0, ge=0, le=300)
     """Adds this many predictable columns that have nothing to do with the process."""
+    lung: ventilator.Lung | None = None
+    """Of the ventilator. Default: balloon."""
+    steps: PositiveInt | None = Field(default=None, le=2_000_000)
+    """Of the plant's one series."""
     path: str | None = None
     """GYMIC's checkout."""
     env: str | None = None
@@ -75,7 +81,29 @@ class ProcessConfig(BaseModel, extra="forbid"):
             raise ValueError(f"only {' and '.join(TABULAR)} take distractors")
         if self.name in TABULAR and self.policy:
             raise ValueError(f"{self.name} is logged by its own clinician, so remove policy")
+        if (self.lung and self.name != "ventilator") or (self.steps and self.name != "plant"):
+            raise ValueError("lung goes with the ventilator, and steps with the plant")
+        if self.name in DRIVEN and (self.policy or self.random):
+            raise ValueError(f"{self.name} is logged by its own controller")
+        if self.name == "plant" and self.episodes != type(self).model_fields["episodes"].default:
+            raise ValueError("the plant is one series. Set its length by process.steps")
         return self
+
+    def driven(self, n: int, seed: int) -> Driven:
+        """Runs to score a controller on. Lungs of the family have settings that no log has."""
+        if self.name == "plant":
+            return plant.Reactors(n, seed)
+        return ventilator.Breaths(self.lung or "balloon", n)
+
+    def _driven_table(self, seed: int) -> pl.DataFrame:
+        if self.name == "plant":
+            steps = self.steps or PLANT_STEPS
+            return (
+                plant.Reactors(1, seed, steps).logged(plant.practice(steps, seed)).drop("episode")
+            )
+        lung, n = self.lung or "balloon", self.episodes
+        breaths = ventilator.Breaths(lung, n, ventilator.LOGGED_SETTINGS)
+        return breaths.logged(ventilator.practice(n, seed))
 
     @property
     def process(self) -> TabularProcess:
@@ -133,6 +161,8 @@ class ProcessConfig(BaseModel, extra="forbid"):
         return choose
 
     def _table(self, seed: int) -> pl.DataFrame:
+        if self.name in DRIVEN:
+            return self._driven_table(seed)
         table = pl.concat(
             log_episodes(env, self.practice(env), own).with_columns(pl.col("episode") + first)
             for first, env, own in self.batches(self.episodes, seed)

@@ -1,0 +1,1 @@
+"""Off-policy evaluation for continuous actions, and for one long series."""

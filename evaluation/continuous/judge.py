@@ -1,0 +1,122 @@
+"""From weights and fitted values to intervals and a verdict. A model alone never gives one."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from evaluation import checks
+from evaluation.continuous.stretches import Stretches
+from evaluation.continuous.weights import BANDWIDTHS, Ratios
+from evaluation.estimators import ESTIMATORS, Trajectories, capped_wdr, wdr, weighted_mean
+from evaluation.intervals import Interval, Statistic, bootstrap
+from evaluation.judge import PRIMARY, in_plain_values
+from evaluation.verdict import FEWEST_EFFECTIVE, MOST_DRIFT, MOST_UNSUPPORTED, Findings
+
+WANTED_EFFECTIVE = 100
+
+
+class Ledger(NamedTuple):
+    """The reward, or one cost, in the held-out stretches. Each tensor is [W, T]."""
+
+    paid: Tensor
+    q: Tensor
+    v: Tensor
+    logged_v: Tensor
+    discount: float
+    imputed: float
+
+
+def _trajectories(at: Stretches, ledger: Ledger, log_ratio: Tensor, trusting: bool) -> Trajectories:
+    """Where a log is cut, logged practice takes over. Unless `trusting`, the fitted values know
+    nothing of the policy, and only reduce the noise."""
+    step, count = torch.arange(at.rows.shape[1]), at.inside.sum(1, keepdim=True)
+    stops = at.is_cut[:, None] & (step == (count - 1).clamp(min=0))
+    counted, own = at.inside & ~stops, ledger.v if trusting else ledger.logged_v
+
+    def padded(values: Tensor, at_stop: Tensor) -> Tensor:
+        return torch.where(counted, values, at_stop * stops).double()
+
+    return Trajectories(
+        log_ratio.masked_fill(~counted, 0),
+        padded(ledger.paid, ledger.logged_v),
+        padded(ledger.q if trusting else own, own),
+        padded(own, own),
+        ledger.discount,
+    )
+
+
+def _size(x: Trajectories) -> float:
+    """Once no stretch has weight, the later steps have no estimate at all."""
+    return checks.rewarded_size(x) if x.log_weight[:, -1].isfinite().any() else 0.0
+
+
+def choose_bandwidth(at: Stretches, ratios: Ratios) -> int:
+    """The narrowest that leaves enough effective stretches, by the actions alone."""
+    ones = at.inside.double()
+    for i, log_ratio in enumerate(ratios.log_ratio[at.rows].unbind(-1)):
+        x = Trajectories(log_ratio.masked_fill(~at.inside, 0), ones, ones, ones, 1.0)
+        if _size(x) >= WANTED_EFFECTIVE:
+            return i
+    return len(BANDWIDTHS) - 1
+
+
+class Assessment(NamedTuple):
+    findings: Findings
+    logged: Interval
+    returns: Tensor
+    """[W] Logged."""
+    estimates: dict[str, dict[str, Any]]
+
+    @property
+    def is_weighed(self) -> bool:
+        """Whether the logs were random enough for importance sampling."""
+        return self.findings.difference.low is not None
+
+
+def assess(
+    at: Stretches, ledger: Ledger, ratios: Ratios, departure: float, resamples: int, seed: int
+) -> Assessment:
+    """The intervals cover the doubly robust estimate, and one that trusts no fitted value.
+
+    That second one is of a policy part of the way from practice, so both must agree on a gain.
+    """
+    log_ratio, rare = (part[at.rows, choose_bandwidth(at, ratios)] for part in ratios)
+    x, plain = (_trajectories(at, ledger, log_ratio, trusting) for trusting in (True, False))
+    ess, drift = _size(x), checks.weight_drift(x)
+    reaching = torch.nn.functional.pad(x.relative_weight[:, :-1], (1, 0), value=1.0)
+    unsupported = float(weighted_mean((rare & at.inside).double(), reaching, None).nansum())
+    is_sound = ess >= FEWEST_EFFECTIVE and unsupported <= MOST_UNSUPPORTED and drift <= MOST_DRIFT
+
+    logged = partial(weighted_mean, x.returns, None)
+    forms: dict[str, Statistic] = {name: partial(f, x) for name, f in ESTIMATORS.items()}
+    forms |= {PRIMARY: partial(capped_wdr, x), "plain": partial(wdr, plain)}
+
+    def gain(statistic: Statistic) -> Statistic:
+        return lambda counts: statistic(counts) - logged(counts)
+
+    gains = {f"{name} gain": gain(forms[name]) for name in (PRIMARY, "wdr", "plain")}
+    wanted = {"logged": logged} | (forms | gains if is_sound else {})
+    found = dict.fromkeys(forms | gains, Interval(None)) | bootstrap(
+        wanted, at.group, resamples, seed
+    )
+    trusting = found[f"{PRIMARY} gain"].widened(found["wdr gain"])
+    findings = Findings(
+        policy=found[PRIMARY].widened(found["wdr"]).widened(found["plain"]),
+        difference=trusting.widened(found["plain gain"]),
+        trusting=trusting,
+        rivals={},
+        groups=len(at.group.unique()),
+        ess=ess,
+        unsupported=unsupported,
+        imputed=ledger.imputed,
+        return_range=(float(x.returns.min()), float(x.returns.max())),
+        departure=departure,
+        drift=drift,
+    )
+    found[PRIMARY] = findings.policy
+    estimates = {
+        name: in_plain_values(found[name]) | {"ess": ess} for name in (*ESTIMATORS, PRIMARY)
+    }
+    return Assessment(findings, found["logged"], x.returns, estimates)
