@@ -17,7 +17,7 @@ from controllers.tuning.shrinkage import choose_pseudo_count, errors_by_pair
 from controllers.validation import Earlier
 from evaluation.annotations import Notes
 from worldmodel.dynamics.transition import Followed
-from worldmodel.logs.batches import shuffled
+from worldmodel.logs.batches import Shuffled
 from worldmodel.logs.episodes import Episodes
 from worldmodel.networks import take
 from worldmodel.training import Metrics, Stage, warm_then_cool
@@ -83,7 +83,7 @@ class FineTune(Stage):
         self.simulator, train = imagination.simulator, imagination.logs
         self.dynamics = self.simulator.model.dynamics
         self.updates_per_epoch = controller.updates_per_epoch
-        self.batches = shuffled(_numbered(train.episodes), self.batch_rows)
+        self.batches = Shuffled(_numbered(train.episodes), self.batch_rows)
 
         self.trust = controller.rule.trust.clone()
         self.infeasible = controller.lagrangian.infeasible
@@ -91,7 +91,7 @@ class FineTune(Stage):
         controller.unsettle()
         self.objectives = objectives_for(self.objective, self.ess_penalty, controller, notes)
         self.monitored = [
-            next(shuffled(_numbered(objective.logs.episodes), MONITORED_ROWS))
+            next(Shuffled(_numbered(objective.logs.episodes), MONITORED_ROWS))
             for objective in self.objectives
         ]
         q, policy = controller.read(train)

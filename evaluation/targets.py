@@ -13,7 +13,6 @@ from worldmodel.rollout import imagined_returns, spread_starts
 from worldmodel.training import minimise
 
 Target = Callable[[Beliefs], Tensor]
-NOTHING = {0, "no", "n", "f", "none", "off"}
 MOST_CONSTANTS = 32
 
 
@@ -37,10 +36,9 @@ def no_treatment(schema: Schema) -> int | None:
     """The action that is zero, false, no, none or off in every column, if there is one."""
     action = 0
     for column in schema.actions:
-        values = [v.lower() if isinstance(v, str) else v for v in column.values]
-        if not (found := [i for i, value in enumerate(values) if value in NOTHING]):
+        if column.nothing is None:
             return None
-        action = action * len(values) + found[0]
+        action = action * len(column.values) + column.nothing
     return action
 
 

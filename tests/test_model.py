@@ -10,7 +10,7 @@ from worldmodel.dynamics.diagnostics import outcomes, responses
 from worldmodel.dynamics.finishing import finish
 from worldmodel.dynamics.forecasts import forecast
 from worldmodel.dynamics.layout import ActionEmbedding
-from worldmodel.logs.batches import shuffled
+from worldmodel.logs.batches import Shuffled
 from worldmodel.networks import sample, take
 from worldmodel.pipeline.fitting import Fitting
 from worldmodel.simulator import Simulator
@@ -92,7 +92,7 @@ def test_sampling_follows_the_probabilities():
 
 def test_batches_cover_every_episode_once_a_pass():
     episodes, seen = messy_logs().episodes, []
-    batches = shuffled(episodes, rows=40)
+    batches = Shuffled(episodes, rows=40)
     while len(seen) < len(episodes):
         seen += next(batches).group.tolist()
     assert sorted(seen) == list(range(len(episodes)))

@@ -110,6 +110,10 @@ class Policy:
             history, self.coder.joint(previous), self.coder.encode(raw)
         )
         latest = torch.where(raw.isnan(), latest, raw)
+        return history, latest, *self.weigh(history, latest, previous)
+
+    def weigh(self, history: State, latest: Tensor, previous: Tensor) -> tuple[Situation, Tensor]:
+        """The situation after each history, and the probabilities [B, A]."""
         review = self.model.guard.rulebook.review(latest, previous, self.model.allowed(history))
         at = self.model.situation(history, review)
         probabilities = self.rule(at)
@@ -117,4 +121,4 @@ class Policy:
             # No gain was planned or evaluated past the horizon, so practice takes over there.
             planned = history.step[:, None] < self.schema.horizon
             probabilities = torch.where(planned, probabilities, at.within_rules(at.practice))
-        return history, latest, at, probabilities
+        return at, probabilities

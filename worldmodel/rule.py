@@ -48,6 +48,7 @@ class Rule(nn.Module):
     """[action columns] True for those left to practice, since they showed no effect."""
     price: Tensor
     """[C] The Lagrange multiplier of each of `costs`."""
+    frozen: tuple[list[int], list[int]] | None = None
 
     def __init__(
         self,
@@ -70,17 +71,29 @@ class Rule(nn.Module):
         """[B, A] Action probabilities."""
         return self.tilt(self.values(at), at).exp()
 
+    def _fixed(self) -> tuple[list[int], list[int]]:
+        """The columns that are left to practice, and the costs that have a price."""
+        return self.frozen or (
+            self.left.nonzero()[:, 0].tolist(),
+            self.price.nonzero()[:, 0].tolist(),
+        )
+
+    def freeze(self) -> None:
+        """Training is over, so nothing need depend on the values of tensors, as export requires."""
+        self.frozen = self._fixed()
+
     @torch.no_grad()
     def charge(self, at: Situation) -> Tensor:
         """[B, A] The priced total of the costs that each action leads to."""
-        priced = self.price.nonzero()[:, 0].tolist()
+        _, priced = self._fixed()
         return torch.stack([self.price[i] * self.costs[i](at) for i in priced]).sum(0)
 
     def tilt(self, q: Tensor, at: Situation, soften: float = 1.0) -> Tensor:
         """[B, A] Log-probabilities given action values q, at `soften` times the temperature."""
         practice, trust = at.practice.clamp(min=1e-12), self.trust
-        q, usual = average_out(q, practice, self.action_shape, self.left.nonzero()[:, 0].tolist())
-        if self.price.any():
+        left, priced = self._fixed()
+        q, usual = average_out(q, practice, self.action_shape, left)
+        if priced:
             trust = trust.clamp(min=LEAST_TRUST)
             q = (self.trust * q - self.charge(at)) / trust
         vouched = at.lawful & at.supported

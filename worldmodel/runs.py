@@ -1,11 +1,24 @@
 """What every opened run folder offers, whatever its kind of action."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import polars as pl
+from ruamel.yaml import YAML
+
+from worldmodel.advice import recommend
+from worldmodel.continuous.policy import ContinuousPolicy
 from worldmodel.errors import InputError
-from worldmodel.storage import read_json
+from worldmodel.logs.cells import to_series
+from worldmodel.logs.config import DataConfig
+from worldmodel.logs.histories import Histories
+from worldmodel.logs.schema import Schema
+from worldmodel.logs.table import FILE, plain
+from worldmodel.policy import Policy
+from worldmodel.storage import read_json, reading
 
 if TYPE_CHECKING:
     from worldmodel.env import Batched, SimulatorEnv
@@ -35,6 +48,40 @@ class BaseRun:
         """What training found about each constraint, in the model."""
         path = self.path / self.stage / "guard.json"
         return read_json(path)["limits"] if path.exists() else {}
+
+    @property
+    def policy(self) -> Policy | ContinuousPolicy:
+        raise NotImplementedError
+
+    def _histories(
+        self, table: Any, schema: Schema, one: bool = False
+    ) -> tuple[Histories, DataConfig]:
+        """From a path or a frame. If it is `one` episode, it needs no id and no time."""
+        with reading(self.path / "config.yaml"):
+            config = YAML(typ="safe", pure=True).load((self.path / "config.yaml").read_bytes())
+            data = DataConfig(**config["data"])
+        if isinstance(table, str | PathLike):
+            data, table = data.model_copy(update={"path": str(table)}), None
+        elif isinstance(table, Mapping):
+            table = pl.DataFrame([to_series(name, values) for name, values in table.items()])
+        if one and table is not None:
+            has = {plain(str(name)) for name in table.columns}
+            changes: dict[str, Any] = {}
+            if data.episode and plain(data.episode) not in has:
+                changes["episode"] = FILE
+            if data.time and plain(data.time) not in has and not data.events:
+                changes["time"] = None
+            data = data.model_copy(update=changes)
+        logs = Histories.read(data, schema, table)
+        if one and len(logs.episodes) > 1 and not schema.series:
+            raise InputError(f"what_if takes one episode's history, not {len(logs.episodes):,}.")
+        return logs, data
+
+    def recommend(self, table: Any, seed: int = 0) -> pl.DataFrame:
+        """For each row of a file or frame: the action to take having seen it, its probability,
+        and whether the logs support it. The table's own actions are the history."""
+        policy = self.policy
+        return recommend(policy, *self._histories(table, policy.schema), seed)
 
     def _require_controller(self) -> None:
         if self.stage == "model":

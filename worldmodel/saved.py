@@ -1,10 +1,12 @@
 """A run folder with discrete actions, and opening a folder of either kind."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
@@ -20,6 +22,7 @@ from worldmodel.policy import Policy
 from worldmodel.rule import Rule
 from worldmodel.runs import BaseRun
 from worldmodel.storage import read_json, read_weights, reading, write_json, write_weights
+from worldmodel.what_if import Forecast, in_discrete, read_plans, summarise
 
 if TYPE_CHECKING:
     from worldmodel.env import SimulatorVectorEnv
@@ -94,6 +97,18 @@ class Run(BaseRun):
         self._require_controller()
         assert self.rule
         return Policy(self.model, self.rule)
+
+    @torch.no_grad()
+    def what_if(self, history: Any, actions: Mapping[str, Any], seed: int = 0) -> Forecast:
+        """From one episode's rows so far, the course under a plan, or under several by name.
+
+        A plan maps each action column to its next values.
+        """
+        schema = self.model.schema
+        logs, _ = self._histories(history, schema, one=True)
+        plans = read_plans(actions, schema, logs.latest[-1])
+        courses = {name: in_discrete(self.model, logs, plan, seed) for name, plan in plans.items()}
+        return summarise(schema, courses, vouched=True)
 
     def vector_env(self, num_envs: int) -> "SimulatorVectorEnv":
         from worldmodel.env import SimulatorVectorEnv

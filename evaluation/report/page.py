@@ -3,7 +3,6 @@
 from typing import Any
 
 import jinja2
-import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
@@ -53,10 +52,7 @@ def render_report(
     counts = episodes.action[episodes.acted].bincount(minlength=schema.n_actions)
     if severity:
         place = [feature.name for feature in schema.features].index(severity)
-        latest = episodes.obs[:, [place]]
-        present = latest.isfinite()
-        known = episodes.carry_forward(present.float(), present) > 0
-        latest = episodes.carry_forward(latest, present).masked_fill(~known, torch.nan)
+        latest = episodes.latest(episodes.obs[:, [place]])
         bands = doses.bands(latest[:, 0], schema.features[place])
     else:
         bands = doses.outlook(evidence.logged_value[: episodes.n_rows])

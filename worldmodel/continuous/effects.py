@@ -15,7 +15,7 @@ from worldmodel.networks import take
 
 CLEAR = 4.0
 """Standard errors. A response is searched over many steps and columns, so two would not do."""
-LEAST_FREE, AMPLY_FREE, AMPLE_MOVES = 0.005, 0.25, 100
+LEAST_FREE, AMPLY_FREE, AMPLE_MOVES, TOGETHER = 0.005, 0.25, 100, 0.5
 DRAWS, ORIGINS, LONGEST, STEP = 200, 32, 200, 0.5
 REASONS = {
     "fixed": "It never moved in the training logs.",
@@ -23,6 +23,7 @@ REASONS = {
     "faint": "It moved too little, apart from feedback, for any effect to show.",
     "mirror": "Its apparent effect is the one that feedback alone would produce, as when the "
     "controller saw more than the logs hold.",
+    "tied": "It moves together with an action whose effect cannot be told from feedback.",
 }
 
 
@@ -228,6 +229,13 @@ def find_effects(model: ContinuousModel, train: Recording) -> dict[str, Effect]:
             step=move.label,
             responses=responses,
         )
+
+    unexplained = control - torch.nn.functional.pad(scaling(before), (0, 1), value=1.0) @ practice.mean.T.float()
+    alike = torch.corrcoef(unexplained.T).view(len(spread), -1).abs() > TOGETHER
+    for name in [name for name, effect in found.items() if effect.reason == REASONS["mirror"]]:
+        for other, effect in found.items():
+            if effect.learnable and alike[steps[name].slots][:, steps[other].slots].any():
+                effect.learnable, effect.reason, effect.responses = False, REASONS["tied"], {}
     return found
 
 

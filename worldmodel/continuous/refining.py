@@ -13,7 +13,7 @@ from worldmodel.networks import combine, put, take
 from worldmodel.progress import track
 from worldmodel.training import minimise
 
-GOOD_ENOUGH, FEWEST_ROWS = 0.5, 2000
+GOOD_ENOUGH, FEWEST_ROWS, FEW_GROUPS = 0.5, 2000, 30
 UPDATES, WINDOW, RUNS, RESTART = 300, 40, 24, 0.3
 BLENDS = (0.25, 0.5, 0.75)
 SHIFT = 0.2
@@ -37,11 +37,21 @@ def refine(
         return False
     dynamics = model.dynamics
     first = best = copy.deepcopy(dynamics.state_dict())
-    for share in (*BLENDS, None):
-        dynamics.load_state_dict(first)
-        _blend(model, arx, share) if share else _fit_free_runs(model, train)
+
+    def keep_if_better() -> None:
+        nonlocal best, least
         if (error := free_error(model, validation)) < least and same_effects(model, train, effects):
             best, least = copy.deepcopy(dynamics.state_dict()), error
+
+    _fit_free_runs(model, train)
+    keep_if_better()
+    # Networks learn the quirks of a few runs, which fewer validation runs cannot reveal.
+    unblended, is_few = best, len(train.group.unique()) < FEW_GROUPS
+    least = least * (2 if is_few else 1)
+    for share in BLENDS[is_few:]:
+        dynamics.load_state_dict(unblended)
+        _blend(model, arx, share)
+        keep_if_better()
     dynamics.load_state_dict(best)
     return best is not first
 

@@ -1,8 +1,11 @@
 """A run folder of continuous control."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import torch
 
 from worldmodel import storage
 from worldmodel.continuous.actor import Actor, Law
@@ -10,10 +13,12 @@ from worldmodel.continuous.effects import Effect
 from worldmodel.continuous.model import ContinuousModel, Sizes
 from worldmodel.continuous.pilot import Pilot
 from worldmodel.continuous.policy import ContinuousPolicy
+from worldmodel.errors import InputError
 from worldmodel.guardian import Guard
 from worldmodel.logs.rulebook import Rulebook
 from worldmodel.logs.schema import Schema
 from worldmodel.runs import BaseRun
+from worldmodel.what_if import Forecast, in_continuous, read_plans, summarise
 
 if TYPE_CHECKING:
     from worldmodel.continuous.env import ContinuousVectorEnv
@@ -66,6 +71,26 @@ class ContinuousRun(BaseRun):
     def policy(self) -> ContinuousPolicy:
         self._require_controller()
         return ContinuousPolicy(self.pilot)
+
+    @torch.no_grad()
+    def what_if(self, history: Any, actions: Mapping[str, Any], seed: int = 0) -> Forecast:
+        """As `Run.what_if`. Plans may not differ in an action whose effect was not learned."""
+        schema = self.model.schema
+        logs, _ = self._histories(history, schema, one=True)
+        plans = read_plans(actions, schema, logs.latest[-1])
+        held = [
+            (i, c.name) for i, c in enumerate(schema.controls) if not self.effects[c.name].learnable
+        ]
+        for i, name in held:
+            if len({tuple(plan.actions[:, i].tolist()) for plan in plans.values()}) > 1:
+                raise InputError(
+                    f"The plans differ in {name!r}, whose effect these logs cannot tell. "
+                    f"{self.effects[name].reason}"
+                )
+        courses = {
+            name: in_continuous(self.pilot, logs, plan, seed) for name, plan in plans.items()
+        }
+        return summarise(schema, courses, vouched=not held)
 
     def vector_env(self, num_envs: int) -> "ContinuousVectorEnv":
         from worldmodel.continuous.env import ContinuousVectorEnv

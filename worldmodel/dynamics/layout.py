@@ -68,7 +68,11 @@ class Layout(nn.Module):
 
     def update(self, known: Tensor, row: Row) -> Row:
         """The row with its gaps filled by the latest known values [B, V]."""
-        if self.n_inputs == self.n_slots and row.measured.all():
+        if (
+            self.n_inputs == self.n_slots
+            and not torch.compiler.is_exporting()
+            and row.measured.all()
+        ):
             return row
         return Row(torch.lerp(known, row.values, row.measured[:, self.column]), row.measured)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from worldmodel.dynamics.cores import CoreName, shrink
 from worldmodel.dynamics.model import Sizes, WorldModel
-from worldmodel.logs.batches import in_order, shuffled
+from worldmodel.logs.batches import Shuffled, in_order
 from worldmodel.logs.episodes import Episodes
 from worldmodel.logs.schema import Schema
 from worldmodel.training import Metrics, Stage, follow, require_finite
@@ -68,7 +68,7 @@ class FitModel(Stage):
         self.model = copy.deepcopy(self.learner).eval().requires_grad_(False)
         self.validation = validation
         rows = min(self.batch_rows, max(256, train.n_rows // 64))
-        self.batches = shuffled(train, rows)
+        self.batches = Shuffled(train, rows)
         self.updates_per_epoch = min(125, 10 + math.ceil(5 * train.n_rows / rows))
 
     def loss(self) -> tuple[Tensor, Metrics]:

@@ -37,7 +37,6 @@ def read_annotations(
     assert config.annotations
     assert config.episode
     assert config.time
-    assert at.time is not None
     numeric = [config.time, *config.actions, "value"]
     table = read_table(config.annotations, [config.episode, *numeric], config.decimal)
     table.settle_decimal(numeric)
@@ -46,7 +45,10 @@ def read_annotations(
     keys = pl.DataFrame({"id": ids, "time": table.time(config.time, ids, config.time_format)})
     decision_of_row = np.full(len(logs), -1)
     decision_of_row[at.acted] = np.arange(len(at.acted))
-    rows = pl.DataFrame({"id": logs.ids(config.episode), "time": at.time, "at": decision_of_row})
+    own = logs.ids(config.episode)
+    written = logs.time(config.time, own, config.time_format)
+    rows = pl.DataFrame({"id": own, "time": written, "at": decision_of_row})
+    rows = rows.unique(["id", "time"], keep="none")
     matched = keys.join(rows, on=["id", "time"], how="left", maintain_order="left")["at"]
     table.refuse(config.time, matched.is_null(), "matches no row of that episode in the logs.")
     table.refuse(config.time, matched < 0, "is a first row, whose action is only history.")

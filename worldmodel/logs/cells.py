@@ -6,8 +6,9 @@ import numpy as np
 import polars as pl
 
 BLANK = ["", "na", "n/a", "#n/a", "nan", "null", "<na>", "\\n"]
-NO_NUMBER = ["none", "-", "--", "\u2013", "\u2014", "?", "."]
-"""Missing among numbers. Among words they may be real categories."""
+NO_NUMBER = ["none", "-", "--", "\u2013", "\u2014", "?", ".", "bad", "bad input", "no data"]
+NO_NUMBER += ["i/o timeout", "comm fail", "calc failed", "scan off", "shutdown", "pt created"]
+"""Missing among numbers, as a historian's status words are. Among words they may be categories."""
 TRUTH = {
     **dict.fromkeys(["true", "t", "yes", "y"], 1.0),
     **dict.fromkeys(["false", "f", "no", "n"], 0.0),

@@ -75,6 +75,12 @@ class Coder:
             self._refuse_bad_masks(raw)
         return raw
 
+    def read_some(self, columns: Mapping[str, Any], n: int) -> Tensor:
+        """The same, with NaN for the columns that are not given."""
+        whole = {f.name: columns.get(f.name, [None] * n) for f in self.schema.features}
+        values = [_column(whole, f.name, n, f.categories) for f in self.schema.features]
+        return torch.from_numpy(np.array(values, dtype=float).T)
+
     def _refuse_bad_masks(self, raw: Tensor) -> None:
         masks = {name for names in self.schema.allowed.values() for name in names}
         for feature, column in zip(self.schema.features, raw.T, strict=True):

@@ -1,5 +1,7 @@
 """The `data` section of a config."""
 
+import re
+import zoneinfo
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -12,9 +14,12 @@ from pydantic import (
     model_validator,
 )
 
+from worldmodel.errors import InputError
 from worldmodel.logs.schema import Role
 
 Names = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+SECONDS = {"ms": 1e-3, "s": 1, "min": 60, "h": 3600, "d": 86_400}
+DURATION = re.compile(rf"((?=[\d.]*[1-9])\d+\.?\d*) ?({'|'.join(SECONDS)})", re.IGNORECASE)
 
 
 class Section(BaseModel, extra="forbid", coerce_numbers_to_str=True):
@@ -61,6 +66,37 @@ class Action(Section):
         return bool(self.bins or self.edges or self.is_continuous)
 
 
+class Events(Section):
+    """How a long table of events, or a wide one with uneven times, becomes steps."""
+
+    step: FiniteFloat | str = Field(union_mode="left_to_right")
+    code: str | None = None
+    value: str | None = None
+    rates: Names = []
+    amounts: Names = []
+    quality: str | None = None
+    good: Names = ["good", "ok", "192", "true"]
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if bool(self.code) != bool(self.value):
+            raise ValueError("give both the `code` and the `value` column, or neither")
+        if both := set(self.rates) & set(self.amounts):
+            raise ValueError(f"{min(both)!r} is listed as a rate and as an amount")
+        if not (DURATION.fullmatch(self.step) if isinstance(self.step, str) else self.step > 0):
+            raise ValueError("write step as a number above 0, or with a unit: 30s, 5min, 4h or 1d")
+        return self
+
+    def length(self, is_dated: bool) -> float:
+        """The step, in seconds for dates and otherwise in the time column's units."""
+        if isinstance(self.step, str) and is_dated and (found := DURATION.fullmatch(self.step)):
+            return float(found[1]) * SECONDS[found[2].lower()]
+        if isinstance(self.step, str) or is_dated:
+            how = "with a unit, as in 4h" if is_dated else "as a number, in the time column's units"
+            raise InputError(f"data.events.step: for these times, write it {how}.")
+        return self.step
+
+
 class DataConfig(Section):
     """What the table's columns mean. docs/config.md describes each key."""
 
@@ -87,11 +123,26 @@ class DataConfig(Section):
     allow_leaks: Names = []
     decimal: Literal[".", ","] | None = None
     time_format: str | None = None
+    time_zone: str | None = None
+    missing: Names = []
+    events: Events | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _events_fix_the_timing(cls, value: object) -> object:
+        """Their steps are made here, so either word means the same decisions."""
+        if isinstance(value, dict) and value.get("events"):
+            return value | {"timing": "same_window"}
+        return value
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.reward is None and self.outcome is None:
             raise ValueError("give a reward, an outcome or both")
+        if self.time_zone and self.time_zone not in zoneinfo.available_timezones():
+            raise ValueError(f"{self.time_zone!r} is not a time zone. Write one like Europe/Berlin")
+        if self.events and (self.annotations or self.allowed or not self.time):
+            raise ValueError("events need `time`, and take no annotations or masks")
         if self.annotations and not self.time:
             raise ValueError("annotations are matched by episode and time, so give `time`")
         if self.episode is None and (key := self._first_given("group", "outcome", "terminated")):
@@ -108,8 +159,9 @@ class DataConfig(Section):
                 f"{repeated[0]!r} is listed twice. Give each column one role; "
                 "earlier actions are always part of the history"
             )
-        if stray := set(self.categorical) - set(names):
-            raise ValueError(f"categorical lists {min(stray)!r}, which has no role")
+        for key in ("categorical", "allow_leaks"):
+            if stray := set(getattr(self, key)) - set(names):
+                raise ValueError(f"{key} lists {min(stray)!r}, which has no role")
         if stray := set(self.allowed) - {n for n, a in self.actions.items() if not a.is_continuous}:
             raise ValueError(f"allowed lists {min(stray)!r}, which is not an action with choices")
         others = {*self.actions, *self.categorical}
@@ -152,4 +204,6 @@ class DataConfig(Section):
     def columns(self) -> list[str]:
         """Every column that is named outside an expression."""
         optional = [self.episode, self.group, self.time, self.terminated, self.propensity]
+        if self.events and self.events.code:
+            return [*filter(None, [*optional, self.events.code, self.events.value])]
         return [*filter(None, optional), *self.roles, *self.actions]

@@ -157,6 +157,12 @@ class Episodes:
             factor = factor * factor.roll(-(2**power))
         return values
 
+    def latest(self, values: Tensor) -> Tensor:
+        """[N, C]: the episode's latest value that is not NaN; NaN before the first."""
+        present = ~values.isnan()
+        never = self.carry_forward(present.float(), present) == 0
+        return self.carry_forward(values, present).masked_fill(never, torch.nan)
+
     def carry_forward(self, values: Tensor, present: Tensor) -> Tensor:
         """[N, C]: the episode's latest present value in each column; zero before the first."""
         if present.all():

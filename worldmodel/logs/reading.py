@@ -18,8 +18,9 @@ from worldmodel.logs.annotations import read_annotations
 from worldmodel.logs.batches import in_order
 from worldmodel.logs.config import DataConfig
 from worldmodel.logs.episodes import UNKNOWN, Episodes
+from worldmodel.logs.events import to_steps
 from worldmodel.logs.files import from_frame, read_table
-from worldmodel.logs.rewards import Formula, Rewards
+from worldmodel.logs.rewards import Formula, Rewards, names_in
 from worldmodel.logs.rulebook import Deadlock, Review, Rulebook
 from worldmodel.logs.schema import ActionColumn, Feature, Lever, Schema
 from worldmodel.logs.splits import Splits, split_by_group, split_by_time
@@ -29,6 +30,7 @@ from worldmodel.networks import join
 
 MOST_ACTIONS = 1024
 MOST_CATEGORIES = 500
+MOST_COLUMNS, MOST_LEVERS, MOST_STEPS = 2000, 32, 100_000
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,10 @@ class Logs:
     timeline: Timeline
     columns: dict[str, pl.Series]
     """The features' raw values in each table row."""
+    choices: dict[str, pl.Series]
+    """The same for the actions."""
+    formulas: dict[str, Formula]
+    """The `reward` and the `outcome`."""
     annotations: Tensor | None
     """[N, A] The annotated return of other actions. NaN where there is none."""
     unused_annotations: dict[str, int]
@@ -79,6 +85,26 @@ class Logs:
         return f"{digest.hexdigest()}+{own.hexdigest()}"
 
 
+def table_of(config: DataConfig, frame: Any = None, formulas: Sequence[str] = ()) -> Table:
+    """A row for each step, with the columns that the config and these formulas name."""
+    if frame is not None:
+        table = from_frame(frame, config.decimal)
+    elif config.path is None:
+        raise InputError("data.path is missing. Give the table's file.")
+    else:
+        table = read_table(config.path, config.columns, config.decimal)
+    table.missing = config.missing
+    if (timing := table.sheets[0].timing) not in (None, config.timing):
+        raise InputError(f"{table.source}: its rows are laid out so that data.timing is {timing}.")
+    if config.time and config.episode is None:
+        table = table.without_copies()
+    if config.events is None:
+        return table
+    codes = table.ids(config.events.code).unique().to_list() if config.events.code else []
+    known = [*codes, *table.sheets[0].header]
+    return to_steps(table, config, [n for f in formulas for n in names_in(f, "data", known)])
+
+
 def read_logs(
     config: DataConfig,
     seed: int = 0,
@@ -92,13 +118,9 @@ def read_logs(
     `also` names numeric columns that the caller will read from the table. `costs` and `rules`
     are expressions by name.
     """
-    if frame is not None:
-        table = from_frame(frame, config.decimal)
-    elif config.path is None:
-        raise InputError("data.path is missing. Give the table's file.")
-    else:
-        table = read_table(config.path, config.columns, config.decimal)
+    _refuse_widths(config)
     texts = {"reward": config.reward, "outcome": config.outcome}
+    table = table_of(config, frame, [*filter(None, texts.values()), *(costs or {}).values()])
     formulas = {
         k: Formula(text, f"data.{k}", table) for k, text in texts.items() if text is not None
     }
@@ -108,6 +130,11 @@ def read_logs(
     table.settle_decimal(name for name in used if name not in (config.episode, config.group))
 
     at = Timeline.of(table, config)
+    if not config.is_continuous and at.lengths.max() > MOST_STEPS:
+        raise InputError(
+            f"{table.source}: an episode has {at.lengths.max():,} steps, above the limit of "
+            f"{MOST_STEPS:,}. For one long series, leave out data.episode."
+        )
     splits = split_by_group(at.group, seed)
     in_training = np.isin(at.episode, at.episode[at.seen[at.first[splits.train]]])
     if config.episode is None:
@@ -173,7 +200,8 @@ def read_logs(
     annotations, unused = None, dict[str, int]()
     if config.annotations:
         annotations, unused = read_annotations(config, table, at, schema, episodes.action)
-    return Logs(schema, episodes, splits, table, at, columns, annotations, unused, spent, rulebook)
+    raw = columns, choices, formulas
+    return Logs(schema, episodes, splits, table, at, *raw, annotations, unused, spent, rulebook)
 
 
 def _review(
@@ -182,10 +210,7 @@ def _review(
     """Of every decision, from the raw values [rows, F] of the table."""
     parts = []
     for chunk in in_order(episodes):
-        values = raw[at.seen[chunk.source.numpy()]]
-        present = ~values.isnan()
-        never = chunk.carry_forward(present.float(), present) == 0
-        latest = chunk.carry_forward(values, present).masked_fill(never, torch.nan)
+        latest = chunk.latest(raw[at.seen[chunk.source.numpy()]])
         previous, allowed = chunk.previous_action, rulebook.schema.open_actions(chunk.obs)
         parts.append(rulebook.review(latest, doses := rulebook.choices[previous], allowed))
         try:
@@ -260,6 +285,18 @@ def _propensity(table: Table, config: DataConfig, at: Timeline, action: Tensor) 
         problem = "is not the probability density of the logged action. It must be above 0."
     table.refuse(name, needed & ~((values > 0) & ((values <= 1) | is_density)), problem)
     return torch.from_numpy(np.where(needed, values, 1.0)[at.acted])
+
+
+def _refuse_widths(config: DataConfig) -> None:
+    levers = sum(action.is_continuous for action in config.actions.values())
+    for count, most, what in (
+        (len(config.roles), MOST_COLUMNS, "columns to see"),
+        (levers, MOST_LEVERS, "continuous actions"),
+    ):
+        if count > most:
+            raise InputError(
+                f"data names {count:,} {what}, above the limit of {most:,}. Keep fewer."
+            )
 
 
 def _refuse_sizes(table: Table, schema: Schema) -> None:

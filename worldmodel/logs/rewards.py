@@ -19,6 +19,26 @@ from worldmodel.logs.timeline import Timeline
 LARGEST = 1e15
 """Squares of larger rewards overflow single precision."""
 SHIFTED = re.compile("^(next|previous)_", re.IGNORECASE)
+RAGHU = (
+    '-0.025 * ("next_{0}" = "{0}" and "next_{0}" > 0) - 0.125 * ("next_{0}" - "{0}")'
+    ' - 2 * tanh("next_{1}" - "{1}")'
+)
+
+
+def by_name(text: str, columns: Iterable[str]) -> str:
+    """`raghu` is the reward of Raghu et al. (2017) on raw SOFA and lactate. Other text stays."""
+    if text.strip().lower() != "raghu":
+        return text
+    lactate = "lactate" if "lactate" in map(plain, columns) else "Arterial_lactate"
+    return RAGHU.format("SOFA", lactate)
+
+
+def names_in(text: str, label: str, known: list[str]) -> list[str]:
+    """The columns that a formula reads, before there is a table of steps to look in."""
+    if plain(text) in map(plain, known):
+        return [text]
+    names = Expression.parse(by_name(text, known), label).names
+    return [n if plain(n) in map(plain, known) else SHIFTED.sub("", n) for n in names]
 
 
 class Formula:
@@ -26,6 +46,7 @@ class Formula:
 
     def __init__(self, text: str, label: str, table: Table) -> None:
         self.table, self.is_column = table, text in table
+        text = text if self.is_column else by_name(text, table.sheets[0].header)
         make = Expression.column if self.is_column else Expression.parse
         self.expression = make(text, label)
         self.sources = {name: self._source(name) for name in self.expression.names}

@@ -113,6 +113,12 @@ class Rulebook:
         """For real histories."""
         return Review(self.lawful(latest, previous, allowed), self.familiar(latest))
 
+    def deadlocked(self, latest: Tensor, previous: Tensor) -> Tensor:
+        """[B, A] True where an action surely breaks a rule."""
+        if not self.rules:
+            return torch.zeros(latest.shape[0], self.schema.n_actions, dtype=torch.bool)
+        return (self.broken(latest, previous) == 1).any(0)
+
     def refuse_deadlock(self, latest: Tensor, previous: Tensor, lawful: Tensor) -> None:
         """Raises `Deadlock` if the actions that break fewest rules [B, A] still break one."""
         if self.rules:

@@ -19,6 +19,7 @@ from worldmodel.logs.episodes import UNKNOWN
 Role = Literal["observation", "context", "exogenous"]
 MOST_LEVELS = 12
 """A numeric column with no more distinct values than this, each often repeated, is a scale."""
+NOTHING = {0, "no", "n", "f", "none", "off"}
 CLIP = 10.0
 """Standard deviations beyond which a value is clipped, so that one outlier cannot rule."""
 
@@ -142,6 +143,12 @@ class ActionColumn(BaseModel):
     @property
     def is_text(self) -> bool:
         return isinstance(self.values[0], str)
+
+    @property
+    def nothing(self) -> int | None:
+        """The choice that is zero, false, no, none or off, if there is one."""
+        values = [v.lower() if isinstance(v, str) else v for v in self.values]
+        return next((i for i, value in enumerate(values) if value in NOTHING), None)
 
     @property
     def labels(self) -> list[str]:

@@ -1,5 +1,6 @@
 """Columns by name and type, with errors that point at the file, column and row."""
 
+import copy
 import difflib
 import logging
 import os
@@ -24,8 +25,8 @@ COMMA_ONLY, POINT_ONLY = (
 )
 """Numbers in which that mark cannot be a thousands separator."""
 EITHER = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
-FILE = "file"
-"""A table without a column of this name has one that names the file of each row."""
+FILE, ROW = "file", "row"
+"""A table without columns of these names has them: each row's file, and its position."""
 
 
 def plain(name: str) -> str:
@@ -42,6 +43,8 @@ class Sheet:
     cells: pl.DataFrame
     first_row: int
     """The number that a spreadsheet would show beside the first row of cells."""
+    timing: str | None = None
+    """Known for some formats."""
     rows: NDArray = field(init=False)
 
     def __post_init__(self) -> None:
@@ -55,7 +58,13 @@ class Sheet:
             raise InputError(f"{self.source}: the table is empty. It needs a row for each step.")
         if not kept.all():
             log.info("%s: skipped %d empty rows.", self.source, (~kept).sum())
-        self.cells, self.rows = self.cells.filter(kept), kept.arg_true().to_numpy() + self.first_row
+            self.cells = self.cells.filter(kept)
+        self.rows = kept.arg_true().to_numpy() + self.first_row
+
+    def where(self, kept: NDArray) -> "Sheet":
+        part = copy.copy(self)
+        part.cells, part.rows = self.cells.filter(kept), self.rows[kept]
+        return part
 
     def find(self, name: str) -> list[int]:
         """The positions of columns with this name, or failing that, with another spelling."""
@@ -85,6 +94,21 @@ class Table:
         self.source = sheets[0].source + (" and the other files" if len(sheets) > 1 else "")
         self.ledger: dict[str, int] = {}
         """Counts of what became of the source's rows, if these are not those rows."""
+        self.missing: list[str] = []
+        """Further spellings of a missing value."""
+
+    def where(self, kept: NDArray) -> "Table":
+        """Some of the rows, which keep their numbers."""
+        part, ends = copy.copy(self), np.cumsum([len(sheet.rows) for sheet in self.sheets])
+        part.sheets = list(map(Sheet.where, self.sheets, np.split(kept, ends[:-1])))
+        return part
+
+    def without_copies(self) -> "Table":
+        """Without the rows that repeat an earlier one in every cell, as overlapping exports do."""
+        cells = pl.concat([sheet.cells for sheet in self.sheets], how="diagonal_relaxed")
+        part = self.where(cells.select(pl.struct(pl.all()).is_first_distinct())[:, 0].to_numpy())
+        part.ledger = self.ledger | {"Repeated rows left out": len(self) - len(part)}
+        return part if len(part) < len(self) else self
 
     def __len__(self) -> int:
         return sum(len(sheet.rows) for sheet in self.sheets)
@@ -102,8 +126,17 @@ class Table:
     def raw(self, name: str) -> pl.Series:
         if name == FILE and name not in self:
             return self.files()
+        if name == ROW and name not in self:
+            return pl.Series(ROW, np.arange(len(self)))
         parts = [sheet.column(name).to_frame() for sheet in self.sheets]
-        return pl.concat(parts, how="vertical_relaxed").to_series()
+        column = pl.concat(parts, how="vertical_relaxed").to_series()
+        if self.missing and (column.dtype == pl.String or column.dtype.is_numeric()):
+            words = pl.Series(self.missing).str.to_lowercase()
+            numbers = cells.numbers(words)[0].drop_nulls().to_list()
+            as_word = cells.text(column).str.to_lowercase().is_in(words.to_list())
+            as_number = cells.numbers(column, self.decimal or ".")[0].is_in(numbers)
+            column = column.set((as_word | as_number).fill_null(False), None)
+        return column
 
     def place(self, row: int) -> tuple[str, int]:
         """The file that a row came from, and its number there."""
@@ -177,29 +210,46 @@ class Table:
         own_words = lowered.is_in(["yes", "no", "y", "n", "t", "f", "none"]).any()
         return words if own_words else self.values(name, categorical)
 
-    def time(self, name: str, episode: pl.Series, form: str | None = None) -> pl.Series:
-        """Numbers as they are, and dates as seconds. Only their order in an episode matters."""
+    def is_dated(self, name: str, form: str | None = None) -> bool:
+        raw = self.raw(name)
+        if raw.dtype.is_temporal() or raw.dtype.is_numeric():
+            return raw.dtype.is_temporal()
+        values, bad = cells.numbers(raw, self.decimal or ".")
+        return form is not None or bad.sum() > values.count()
+
+    def time(
+        self, name: str, episode: pl.Series, form: str | None = None, measured: bool = False
+    ) -> pl.Series:
+        """Numbers as they are, and dates as seconds.
+
+        Unless the time between rows is `measured`, only their order in an episode matters.
+        """
         raw = self.raw(name)
         if raw.dtype.is_temporal():
             ticks = raw.cast(pl.Datetime("us")) if raw.dtype == pl.Date else raw
-            found = [
-                ticks.dt.epoch("us") / 1e6 if ticks.dtype == pl.Datetime else ticks.to_physical()
-            ]
+            ticks = (
+                ticks.cast(pl.Duration("us"))
+                if ticks.dtype != pl.Datetime
+                else ticks.dt.epoch("us")
+            )
+            found = [ticks.to_physical() / 1e6]
         else:
             values, bad = cells.numbers(raw, self.decimal or ".")
-            dated = form is not None or bad.sum() > values.count()
+            dated = self.is_dated(name, form)
             found = times.readings(cells.text(raw), form) if dated else [values.set(bad, None)]
         first, *others = sorted(found, key=pl.Series.null_count)
         problem = "is not a number or a date. Correct it, or give data.time_format."
         self.refuse(name, first.is_null(), problem)
 
         def ranks(time: pl.Series) -> pl.Series:
-            frame = pl.DataFrame({"episode": episode, "time": time})
-            return frame.select(pl.col("time").rank("min").over("episode")).to_series()
+            frame, own = pl.DataFrame({"episode": episode, "time": time}), pl.col("time")
+            return frame.select((own - own.min() if measured else own.rank("min")).over("episode"))[
+                :, 0
+            ]
 
         for other in (other for other in others if not other.has_nulls()):
             problem = (
-                "could be day first or month first, and the order of the steps depends on it. "
+                "could be day first or month first, and the steps depend on it. "
                 "Give data.time_format, such as '%d/%m/%Y %H:%M'."
             )
             self.refuse(name, ranks(first) != ranks(other), problem)

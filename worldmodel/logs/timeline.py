@@ -1,5 +1,6 @@
 """The table's rows in order, and the decisions that its timing makes of them."""
 
+import logging
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,15 +8,43 @@ import polars as pl
 from numpy.typing import NDArray
 
 from worldmodel.errors import InputError
-from worldmodel.logs import cells
+from worldmodel.logs import cells, times, zones
 from worldmodel.logs.config import DataConfig
 from worldmodel.logs.table import Table
 
+log = logging.getLogger(__name__)
 
-def _numbered(ids: pl.Series) -> NDArray:
+
+def numbered(ids: pl.Series) -> NDArray:
     """Each id's rank, whatever the order of the rows. Shorter first, so that 9 precedes 10."""
     distinct = ids.unique().to_frame("id").sort(pl.col("id").str.len_chars(), "id")["id"]
     return ids.replace_strict(distinct, np.arange(len(distinct))).to_numpy()
+
+
+def read_times(
+    table: Table, config: DataConfig, ids: pl.Series, stream: NDArray, measured: bool
+) -> tuple[NDArray, bool]:
+    """Each row's time, and whether it is a date. A `stream` has at most one row at a time."""
+    assert (name := config.time)
+    time = table.time(name, ids, config.time_format, measured).to_numpy()
+    if not table.is_dated(name, config.time_format):
+        return time, False
+    raw = table.raw(name)
+    has_offset = getattr(raw.dtype, "time_zone", None) or (
+        raw.dtype == pl.String and raw.str.contains(times.OFFSET).any()
+    )
+    if config.time_zone and not has_offset:
+        time = zones.universal(time, stream, config.time_zone)
+        problem = (
+            f"is skipped by the clocks of {config.time_zone}, or is in their repeated hour while "
+            "the rows are out of order. Export the times in UTC."
+        )
+        table.refuse(name, np.isnan(time), problem)
+    elif not has_offset:
+        time, zone = zones.mended(time, stream)
+        if zone:
+            log.info("%s: read as local time, with daylight saving as in %s.", table.source, zone)
+    return time, True
 
 
 def _runs(file: NDArray, time: NDArray | None) -> NDArray:
@@ -66,8 +95,10 @@ class Timeline:
     @classmethod
     def of(cls, table: Table, config: DataConfig) -> "Timeline":
         ids = table.ids(config.episode) if config.episode else table.files()
-        time = table.time(config.time, ids, config.time_format).to_numpy() if config.time else None
-        episode = _numbered(ids) if config.episode else _runs(_numbered(ids), time)
+        episode, time = numbered(ids), None
+        if config.time:
+            time, _ = read_times(table, config, ids, episode, measured=config.episode is None)
+        episode = episode if config.episode else _runs(episode, time)
         order = np.lexsort([episode] if time is None else [time, episode])
         before, after = order[:-1], order[1:]
         continues = episode[before] == episode[after]
@@ -79,11 +110,15 @@ class Timeline:
                     if config.episode
                     else ". Keep one row for each time, or name the column in data.episode."
                 )
+                if table.is_dated(config.time, config.time_format):
+                    problem += (
+                        " If the clocks went back, put the rows in the order they were logged."
+                    )
                 table.fail(config.time, after[i], problem)
         if config.episode is None:
             continues &= _unbroken(table, config, time, before, after, continues)
             episode = np.append(0, np.cumsum(~continues))[np.argsort(order)]
-        group = _numbered(table.ids(config.group)) if config.group else episode
+        group = numbered(table.ids(config.group)) if config.group else episode
         for i in np.flatnonzero(continues & (group[before] != group[after]))[:1]:
             problem = f"is a second group for episode {ids[int(after[i])]!r}. Ids must be unique."
             table.fail(config.group or "", after[i], problem)

@@ -11,6 +11,7 @@ PARTS = (
     r"^(?<a>\d{1,4}|[A-Za-z]{3,9})[-/., ]+(?<b>\d{1,2}|[A-Za-z]{3,9})[-/., ]+(?<c>\d{1,4})"
     r"(?:(?:T|,? +)(?<clock>.+))?$"
 )
+OFFSET = r"\d:\d\d.*(Z|UTC|GMT|[+-]\d\d:?(\d\d)?) *$"
 
 
 def _seconds(cells: pl.Series, form: str) -> pl.Series:

@@ -1,6 +1,7 @@
 """The `worldmodel` command. Heavy imports wait until the arguments have been understood."""
 
 import argparse
+import errno
 import importlib
 import logging
 import sys
@@ -17,6 +18,7 @@ STAGE_COMMANDS = {
 }
 STUDIES = ["calibration", "control", "paper", "policies", "safety", "width"]
 CONFIG_HELP = "a YAML file, or a preset: sepsis, icu-sepsis, gymic, ventilator, plant, ..."
+DISK_FULL = "the disk is full. Finished stages are kept: make room, and run the command again."
 OVERRIDES = "Any config key can be set here too, as in --data.path=stays.csv."
 
 
@@ -51,12 +53,27 @@ def build_parser() -> argparse.ArgumentParser:
     simulate.add_argument("--overwrite", action="store_true", help="replace the file")
     simulate.add_argument("--annotations", type=Path, metavar="FILE", help="also write these")
 
-    summary = "list the annotations that would narrow a run's intervals most"
-    annotate = commands.add_parser("annotate", help=summary, description=summary, epilog=OVERRIDES)
-    annotate.add_argument("folder", type=Path, metavar="DIR", help="run folder")
+    def writing(name: str, summary: str, kind: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary)
+        if name != "init":
+            command.add_argument("folder", type=Path, metavar="DIR", help="run folder")
+        if name in ("init", "recommend"):
+            command.add_argument("table", metavar="TABLE", help="a file, a folder or a quoted glob")
+        command.add_argument("--out", type=Path, required=True, metavar="FILE", help=kind)
+        command.add_argument("--overwrite", action="store_true", help="replace the file")
+        return command
+
+    init = writing("init", "propose a config for a table", ".yaml")
+    init.add_argument(
+        "--data.decimal", choices=".,", dest="decimal", help="if 1,250 could be either"
+    )
+    advise = writing("recommend", "write an action for each row of a table", ".csv or .parquet")
+    advise.add_argument("--seed", type=int, default=0, metavar="N", help="of the policy's draws")
+    writing("export", "write the policy as one ONNX file", ".onnx")
+    annotate = writing(
+        "annotate", "list the annotations that would narrow the intervals most", ".csv"
+    )
     annotate.add_argument("--count", type=int, default=100, metavar="N", help="default: 100")
-    annotate.add_argument("--out", type=Path, required=True, metavar="FILE", help=".csv")
-    annotate.add_argument("--overwrite", action="store_true", help="replace the file")
 
     summary = "measure the product against known truth, over many seeds"
     study = commands.add_parser("study", help=summary, description=summary)
@@ -93,7 +110,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         kept, overrides = split_overrides(sys.argv[1:] if arguments is None else arguments)
         _dispatch(build_parser().parse_args(kept), overrides)
     except (InputError, TrainingError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        print(f"error: {DISK_FULL if is_full else error}", file=sys.stderr)
         return 1 if isinstance(error, TrainingError) else 2
     except KeyboardInterrupt:
         print("Interrupted. Finished stages are kept.", file=sys.stderr)
@@ -103,7 +121,28 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
+def _deliver(options: argparse.Namespace, overrides: dict[str, str]) -> None:
+    from worldmodel.pipeline import delivery
+
+    decimal = overrides.pop("data.decimal", None) if options.command == "init" else None
+    if overrides or decimal not in (None, ".", ","):
+        raise InputError(
+            f"{options.command} does not take --{min(overrides or ['data.decimal=' + str(decimal)])}."
+        )
+    if options.command == "init":
+        delivery.init(options.table, options.out, options.overwrite, decimal)
+    elif options.command == "recommend":
+        delivery.recommend(
+            options.folder, options.table, options.out, options.overwrite, options.seed
+        )
+    else:
+        delivery.export(options.folder, options.out, options.overwrite)
+
+
 def _dispatch(options: argparse.Namespace, overrides: dict[str, str]) -> None:
+    if options.command in ("init", "recommend", "export"):
+        _deliver(options, overrides)
+        return
     from worldmodel.pipeline.config import load_config, parse_override
 
     if options.command == "study":

@@ -154,6 +154,9 @@ def _set(values: dict[str, Any], key: str, value: Any) -> None:
 
 
 NEEDED = {
+    "data.events.step": "Give the length of a step, such as 4h, 5min or 10s.",
+    "data.actions": "Name each action column, as in {dose: {bins: 5}, mode: categorical, "
+    "valve: {low: 0, high: 1}}.",
     "data.timing": "Write observe_then_act if a row holds what was known before its action, or "
     "same_window if its observations were averaged while the action was applied.",
 }
@@ -162,7 +165,7 @@ NEEDED = {
 def _explain(error: ValidationError) -> str:
     # A misspelled key is also a missing one, and the misspelling is the more useful to hear of.
     first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
-    key = ".".join(map(str, first["loc"]))
+    key = ".".join(map(str, first["loc"])).removesuffix(".float")
     if first["type"] == "extra_forbidden":
         known = _keys_beside(first["loc"])
         close = difflib.get_close_matches(str(first["loc"][-1]).lower(), known, n=1)

@@ -20,6 +20,7 @@ from controllers.finetune import FineTune
 from worldmodel.continuous import training
 from worldmodel.dynamics.training import FitModel
 from worldmodel.errors import InputError
+from worldmodel.pipeline.checkpoints import Resumable, WholeFiles
 from worldmodel.pipeline.config import Config, read_yaml
 from worldmodel.training import Stage
 
@@ -66,6 +67,9 @@ def _quiet() -> Iterator[None]:
 
 class Fitting:
     """One stage's module and trainer. Building it checks the section, and trains nothing."""
+
+    checkpoint: Path | None = None
+    """Where `fit` saves its progress, and looks for that of a fit that was stopped."""
 
     def __init__(
         self,
@@ -138,10 +142,13 @@ class Fitting:
         }
 
     def fit(self) -> None:
-        handler = signal.getsignal(signal.SIGINT)
+        handler, earlier = signal.getsignal(signal.SIGINT), None
+        if self.checkpoint:
+            self.trainer.callbacks.append(resumable := Resumable(self.checkpoint, self.module))  # type: ignore[attr-defined]
+            self.trainer.strategy.checkpoint_io, earlier = WholeFiles(), resumable.found()
         with _quiet():
             try:
-                self.trainer.fit(self.module)
+                self.trainer.fit(self.module, ckpt_path=earlier, weights_only=True)
             except SystemExit:
                 # Lightning turns an interrupt into an exit, which would close a notebook's kernel.
                 signal.signal(signal.SIGINT, handler)

@@ -1,5 +1,7 @@
 """The run folder. A stage is finished exactly when its output is there under its final name."""
 
+import hashlib
+import json
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -22,7 +24,7 @@ OUTPUTS = {
     "evaluate": ["report.html", "results.json"],
 }
 """What each stage writes, in order. The last of each list marks it finished."""
-STAGES = list(OUTPUTS)
+STAGES, CHECKPOINTS = list(OUTPUTS), ".checkpoints"
 
 
 @contextmanager
@@ -58,6 +60,15 @@ class RunFolder:
     def finished(self) -> list[str]:
         return [stage for stage in STAGES if (self.path / OUTPUTS[stage][-1]).exists()]
 
+    def checkpoint(self, stage: str, resolved: dict[str, Any], data_hash: str) -> Path:
+        """Its name stands for all that the stage depends on, so that none is mixed with another."""
+        later = STAGES[STAGES.index(stage) + 1 :]
+        settings = {key: value for key, value in resolved.items() if key not in later}
+        digest = hashlib.sha256(
+            json.dumps([settings, data_hash, __version__], sort_keys=True).encode()
+        )
+        return self.path / CHECKPOINTS / f"{stage}-{digest.hexdigest()[:16]}.ckpt"
+
     def count_test_read(self) -> int:
         """Record one more evaluation, before it starts. Overwriting does not reset the count."""
         path = self.path / "test_reads.json"
@@ -86,6 +97,7 @@ class RunFolder:
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=self.path) as name:
             scratch = Path(name)
             yield scratch
+            shutil.rmtree(self.path / CHECKPOINTS, ignore_errors=True)
             outdated = [output for s in STAGES[STAGES.index(stage) :] for output in OUTPUTS[s]]
             for output in reversed(outdated):
                 if (self.path / output).exists():

@@ -82,6 +82,8 @@ def run_stages(
         kind = ContinuousStages if config.data.is_continuous else Stages
         stages = kind(config, logs, fittings, out, resolved, given)
         for stage in todo:
+            if stage in fittings:
+                fittings[stage].checkpoint = folder.checkpoint(stage, resolved, data_hash)
             with torch.random.fork_rng([]), folder.writing(stage, resolved, data_hash) as scratch:
                 torch.manual_seed((config.seed or 0) * len(STAGES) + STAGES.index(stage))
                 getattr(stages, stage)(scratch)

@@ -1,27 +1,25 @@
 """Where a config's logs come from: a table, or a built-in process."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
-import polars as pl
 from torch import Tensor
 
 from worldmodel.errors import InputError
 from worldmodel.guardian import refuse_if_too_wide
 from worldmodel.logs.given import PolicyFunction, from_columns, from_function
+from worldmodel.logs.leaks import refuse_leaks
 from worldmodel.logs.reading import Logs, read_logs
 from worldmodel.pipeline.config import Config
-from worldmodel.pipeline.folder import atomically, refuse_existing
+from worldmodel.pipeline.delivery import check_table_name, write_table
 from worldmodel.processes.config import TABULAR
-
-log = logging.getLogger(__name__)
 
 
 def read(config: Config, frame: Any = None) -> Logs:
     """Simulated logs are a table like any other, and pass through the same reader."""
     seed = config.seed or 0
-    if frame is None and config.data.path is None and config.process:
+    if is_simulated := frame is None and config.data.path is None and config.process:
+        assert config.process
         frame = config.process.simulate(seed)
     costs = {name: constraint.cost for name, constraint in config.constraints.items()}
     rules = {name: rule.condition for name, rule in config.rules.items()}
@@ -29,6 +27,8 @@ def read(config: Config, frame: Any = None) -> Logs:
     rules = {name: text for name, text in rules.items() if name not in config.move_limits}
     logs = read_logs(config.data, seed, frame, config.evaluate.policy_columns or (), costs, rules)
     refuse_if_too_wide(config.guard, logs.schema)
+    if not is_simulated:
+        refuse_leaks(logs, config.data)
     return logs
 
 
@@ -55,21 +55,13 @@ def write_simulated(config: Config, path: Path, annotations: Path | None, overwr
     if annotations and annotations.resolve() == path.resolve():
         raise InputError(f"{path}: the logs and the annotations need a file each.")
     for file in filter(None, (path, annotations)):
-        if file.suffix.lower() not in (".csv", ".parquet"):
-            raise InputError(f"{file}: end the file's name with .csv or .parquet.")
-        refuse_existing(file, overwrite)
+        check_table_name(file, overwrite)
     seed = config.seed or 0
     if not annotations:
-        _write(config.process.simulate(seed), path)
+        write_table(config.process.simulate(seed), path)
         return
     if config.process.name not in TABULAR:
         raise InputError(f"Only {' and '.join(TABULAR)} have exact values to annotate with.")
     table, states = config.process.simulate_with_states(seed)
-    _write(table, path)
-    _write(config.process.annotate(table, states, config.discount, seed), annotations)
-
-
-def _write(table: pl.DataFrame, path: Path) -> None:
-    with atomically(path) as partial:
-        (table.write_csv if path.suffix.lower() == ".csv" else table.write_parquet)(partial)
-    log.info("Wrote %s rows to %s", f"{len(table):,}", path)
+    write_table(table, path)
+    write_table(config.process.annotate(table, states, config.discount, seed), annotations)
