@@ -5,6 +5,7 @@ import torch
 from hypothesis import settings
 from matplotlib.figure import Figure
 from torch.utils.tensorboard import SummaryWriter
+from plants import TANK, tank_table
 from toys import CLINIC, clinic_table
 
 import worldmodel
@@ -16,10 +17,10 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One worker trains `clinic_run`, and runs all the tests that need it."""
+    """One worker trains each shared run, and runs all the tests that need it."""
     for item in items:
-        if "clinic_run" in item.fixturenames:
-            item.add_marker(pytest.mark.xdist_group("clinic"))
+        for name in {"clinic_run", "tank_run"}.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group(name))
 
 
 @pytest.fixture(autouse=True)
@@ -54,3 +55,16 @@ def clinic_run(tmp_path_factory):
     """A finished run on a process whose optimum is known. Tests must not change it."""
     out = tmp_path_factory.mktemp("clinic") / "run"
     return worldmodel.run({"discount": 1.0, "data": CLINIC}, clinic_table(), out=out)
+
+
+@pytest.fixture(scope="session")
+def tank_run(tmp_path_factory):
+    """The same for one series with a continuous action."""
+    epochs = {"model": 2, "controller": 8, "finetune": 1}
+    config = {stage: {"trainer": {"max_epochs": n}} for stage, n in epochs.items()}
+    rules = {
+        "slow": {"action": "valve", "max_change": 0.4},
+        "full": {"forbid": "level > 2 and valve > 1"},
+    }
+    out = tmp_path_factory.mktemp("tank") / "run"
+    return worldmodel.run(config | {"data": TANK, "rules": rules}, tank_table(), out=out)

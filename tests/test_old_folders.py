@@ -1,4 +1,4 @@
-"""Releases 0.1.0 to 0.3.0 wrote the folders, from `table()`. Their reports are left out."""
+"""Releases 0.1.0 to 0.4.0 wrote the folders, from `table()`. Their reports are left out."""
 
 import shutil
 from pathlib import Path
@@ -31,6 +31,12 @@ THEN = {
         [0.992355, 0.007645, 0],
         [0.979711, 0.020269, 0.000021],
     ],
+    "release_0_4": [
+        [0.256337, 0.193095, 0.550568],
+        [0.265775, 0.191003, 0.543222],
+        [0.404873, 0.237819, 0.357308],
+        [0.358420, 0.220687, 0.420892],
+    ],
 }
 
 
@@ -54,7 +60,12 @@ def test_an_old_policy_acts_as_it_did(old):
     _, second = run.policy.act(seen, first, taken={"drug": ["rest"] * 2})
     now = torch.cat([first.probabilities, second.probabilities])
     torch.testing.assert_close(now, torch.tensor(THEN[old.name]), atol=1e-5, rtol=0)
-    assert (second.supported, run.limits) == (None, {})
+    if old.name == "release_0_4":
+        assert second.supported.all()
+        assert run.limits["drugs"]["reached"] == pytest.approx(1.40874, abs=1e-5)
+    else:
+        assert (second.supported, run.limits) == (None, {})
+    assert len(run.recommend(table())) == len(table())
     assert run.tuning["kept"] == run.results["finetune"]["kept"]
 
 

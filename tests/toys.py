@@ -87,8 +87,8 @@ def read(columns, seed=0, costs=None, rules=None, **keys):
     )
 
 
-def messy_logs(n=60, seed=0, **keys):
-    """Uneven episodes with every kind of column, gaps, and cut endings."""
+def messy_table(n=60, seed=0):
+    """Uneven episodes with every kind of column, gaps, and cut endings; and their roles."""
     rng = np.random.default_rng(seed)
     lengths = rng.integers(2, 9, n)
     episode = np.repeat(np.arange(n), lengths)
@@ -114,7 +114,12 @@ def messy_logs(n=60, seed=0, **keys):
         "actions": {"a": "categorical", "dose": {"bins": 3}},
         "terminated": "done",
     }
-    return read(columns, **roles | keys)
+    return pl.DataFrame(columns), roles
+
+
+def messy_logs(n=60, seed=0, **keys):
+    table, roles = messy_table(n, seed)
+    return read(table, **roles | keys)
 
 
 def random_model(logs, core="gru"):

@@ -83,6 +83,7 @@ def to_onnx(policy: Policy | ContinuousPolicy) -> bytes:
             verbose=False,
         )
     assert program
+    assert not isinstance(program.model.graph.inputs[0].shape[0], int), "The batch size was fixed"  # type: ignore[index]
     words = {f.name: f.categories for f in schema.features if f.categories}
     described = {
         "observation": [f.name for f in schema.features],

@@ -16,7 +16,7 @@ from worldmodel.logs.batches import in_order
 from worldmodel.logs.episodes import Episodes
 from worldmodel.logs.rulebook import Rulebook
 from worldmodel.logs.schema import Schema
-from worldmodel.networks import pick
+from worldmodel.networks import in_chunks, pick
 from worldmodel.safety import GuardConfig
 from worldmodel.support import Density, Neighbours, Polynomial, Score
 
@@ -97,7 +97,7 @@ class Guardian(nn.Module):
 
     def scores(self, known: Tensor) -> Tensor:
         """[B, A] From the latest values [B, V]."""
-        return torch.cat([self.score(part @ self.to_points) for part in known.split(CHUNK_ROWS)])
+        return in_chunks(lambda part: self.score(part @ self.to_points), known, CHUNK_ROWS)
 
     def forward(self, known: Tensor) -> Tensor:
         """[B, A] True for the supported actions."""

@@ -45,6 +45,13 @@ def quantile(probabilities: Tensor, share: Tensor) -> Tensor:
     return index.squeeze(-1).clamp(max=cumulative.shape[-1] - 1)
 
 
+def in_chunks(function: Callable[[Tensor], Tensor], rows: Tensor, size: int) -> Tensor:
+    """A function of rows, in parts that fit the cache. An exported graph has no such loop."""
+    if torch.compiler.is_exporting() or len(rows) <= size:
+        return function(rows)
+    return torch.cat([function(part) for part in rows.split(size)])
+
+
 def ridge(inputs: Tensor, targets: Tensor, penalty: float = 1.0) -> Tensor:
     """[I, O] The coefficients of ridge regression, from rows [N, I] and [N, O]."""
     gram = inputs.double().T @ inputs.double() + penalty * torch.eye(inputs.shape[1])

@@ -98,7 +98,7 @@ class Rule(nn.Module):
             q = (self.trust * q - self.charge(at)) / trust
         vouched = at.lawful & at.supported
         departs = vouched.any(-1, keepdim=True) & (trust > 0)
-        is_open = torch.where(departs, vouched, at.lawful)
+        is_open = at.lawful & (at.supported | ~departs)
         among = practice * is_open
         advantage = q - (among * q).sum(-1, keepdim=True) / among.sum(-1, keepdim=True)
         support = 1 / (1 + (self.rare / usual).square())

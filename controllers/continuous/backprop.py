@@ -7,7 +7,7 @@ from controllers.continuous.base import ContinuousController
 from worldmodel.continuous.actor import Base, Pid
 from worldmodel.training import Metrics
 
-WINDUP, SMOOTHNESS = 1e-3, 1e-3
+SMOOTHNESS = 1e-3
 
 
 class Backprop(ContinuousController):
@@ -37,7 +37,7 @@ class Backprop(ContinuousController):
         self.pessimism = pessimism
 
     def loss(self) -> tuple[Tensor, Metrics]:
-        course, pressed = self.imagine()
+        course, charge = self.imagine()
         value = course.value(self.task.discount).view(self.task.model.sizes.members, -1)
         doubt = (value.var(0, correction=0) + 1e-12).sqrt().mean()
         gain = (value.mean() - self.pessimism * doubt) / (self.scale * self.steps)
@@ -45,5 +45,5 @@ class Backprop(ContinuousController):
         travel = (
             (course.control - course.before)[..., : self.actor.n_levers].square().sum(-1).mean()
         )
-        loss = self.limits.charge(course) - gain + WINDUP * pressed + SMOOTHNESS * travel
+        loss = charge - gain + SMOOTHNESS * travel
         return loss, {"value": value.mean().detach(), "doubt": doubt.detach()}

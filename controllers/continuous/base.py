@@ -22,6 +22,7 @@ from worldmodel.training import Metrics, Stage
 RESTART, ANYWHERE, TAIL = 0.3, 0.2, 1 / 3
 """The chance that a rollout which could go on starts again; that an episode's starts midway; and
 the share of a cut rollout whose actions are not trained, since their results would be missed."""
+WINDUP = 1e-3
 
 
 class Task(NamedTuple):
@@ -42,7 +43,7 @@ class Checkpoint(NamedTuple):
 
 
 class ContinuousController(Stage):
-    """Trains `actor`. A subclass gives `loss`, which includes `limits.charge` of a rollout."""
+    """Trains `actor`. A subclass gives `loss`, which includes that of `imagine`."""
 
     EPOCHS = 30
 
@@ -87,15 +88,20 @@ class ContinuousController(Stage):
         anywhere = (torch.rand(n) < ANYWHERE) & (not self.task.model.schema.series)
         return torch.where(anywhere, torch.randint(self.task.train.n_rows, (n,)), first)
 
-    def imagine(self) -> tuple[Course, Tensor]:
-        """The next steps of the rollouts, and how far the levers pressed on their limits."""
+    def imagine(self, rewarded: bool = True) -> tuple[Course, Tensor]:
+        """The next steps of the rollouts, and a loss for all but the reward's own gradient.
+
+        That is the priced costs, pressing on the levers' limits, and the choices: they have no
+        gradient through the model, so they get the likelihood ratio's, of the costs and, if
+        `rewarded`, the reward.
+        """
         (model, _, train, *_), actor, pilot = self.task, self.actor, self.limits.pilot
-        frozen, pressed = copy.deepcopy(actor.network).requires_grad_(False), []
+        frozen, proposals = copy.deepcopy(actor.network).requires_grad_(False), []
 
         def choose(history: History, follows: Tensor, step: int) -> Tensor:
             in_tail = self.is_cut and step >= max(1, (1 - TAIL) * self.steps)
-            control, wanted = actor(history, follows, frozen if in_tail else None, explore=True)
-            pressed.append((wanted - control.detach())[:, : actor.n_levers])
+            proposals.append(actor(history, follows, frozen if in_tail else None, explore=True))
+            control = proposals[-1].control
             if pilot.has_rules:
                 return pilot.lawful(control, history, follows, pilot.imagined(history, follows))
             return control
@@ -106,7 +112,27 @@ class ContinuousController(Stage):
         again = stopped.view(members, -1).any(0) | (torch.rand(self.size) < RESTART)
         fresh = Place.at(train, self._origins(int(again.sum())), members)
         self.place = put(end, again.repeat(members).nonzero()[:, 0], fresh)
-        return course, torch.stack(pressed).square().sum(-1).mean()
+        control, wanted = (torch.stack(part, 1) for part in zip(*proposals, strict=True))
+        pressed = (wanted - control.detach())[..., : actor.n_levers].square().sum(-1).mean()
+        loss = self.limits.charge(course) + WINDUP * pressed
+        if model.schema.actions:
+            advantage = self._advantages(course, rewarded)
+            loss = loss - (advantage * actor.log_chance(wanted, control)).mean()
+        return course, loss
+
+    @torch.no_grad()
+    def _advantages(self, course: Course, rewarded: bool) -> Tensor:
+        """[M * B, T] What followed each step, less its mean in the other members' rollouts."""
+        limits, members, n = self.limits, self.task.model.sizes.members, course.cost.shape[-1]
+        weight = rewarded * self.task.discount ** torch.arange(self.steps) / self.scale
+        net = (
+            weight * course.reward - course.cost @ (limits.price / limits.unit)[:n]
+        ) * course.reached
+        to_come = (
+            net.flip(1).cumsum(1).flip(1).unflatten(0, (members if members > 1 else len(net), -1))
+        )
+        copies = len(to_come)
+        return ((to_come - to_come.mean(0)) * copies / max(1, copies - 1)).flatten(0, 1)
 
     def validate(self) -> Metrics:
         limits = self.limits

@@ -79,13 +79,10 @@ class IQL(ContinuousController):
         advantage = (gap - gap.mean()).detach() / (gap.detach().std() + 1e-9)
         weight = (self.sharpness * advantage).exp().clamp(max=MOST_WEIGHT)
         proposed, n = actor(history, train.follows[rows]).wanted, actor.n_levers
-        miss = (proposed - control)[:, :n].square().sum(-1) / 2
-        for logits, chosen in zip(
-            *(part[:, n:].split(actor.schema.action_shape, -1) for part in (proposed, control)),
-            strict=True,
-        ):
-            miss = miss - (logits.log_softmax(-1) * chosen).sum(-1)
+        miss = (proposed - control)[:, :n].square().sum(-1) / 2 - actor.log_chance(
+            proposed, control
+        )
         loss = bellman + expectile + (imitation := weight @ miss / weight.sum())
         if self.limits.price.any() and self.global_step % CHARGE_EVERY == 0:
-            loss = loss + CHARGE_EVERY * self.limits.charge(self.imagine()[0])
+            loss = loss + CHARGE_EVERY * self.imagine(rewarded=False)[1]
         return loss, {"bellman": bellman.detach(), "imitation": imitation.detach()}

@@ -82,7 +82,9 @@ def assess(
 
     That second one is of a policy part of the way from practice, so both must agree on a gain.
     """
-    log_ratio, rare = (part[at.rows, choose_bandwidth(at, ratios)] for part in ratios)
+    log_ratio, rare = (
+        part[at.rows, choose_bandwidth(at, ratios)] for part in (ratios.log_ratio, ratios.rare)
+    )
     x, plain = (_trajectories(at, ledger, log_ratio, trusting) for trusting in (True, False))
     ess, drift = _size(x), checks.weight_drift(x)
     reaching = torch.nn.functional.pad(x.relative_weight[:, :-1], (1, 0), value=1.0)
@@ -101,6 +103,12 @@ def assess(
     found = dict.fromkeys(forms | gains, Interval(None)) | bootstrap(
         wanted, at.group, resamples, seed
     )
+    if not ratios.are_logged:
+        # As for discrete actions, the bias of estimated weights is of the order of their noise.
+        found |= {
+            name: found[name].blurred(found[f"{PRIMARY} gain"])
+            for name in (PRIMARY, f"{PRIMARY} gain")
+        }
     trusting = found[f"{PRIMARY} gain"].widened(found["wdr gain"])
     findings = Findings(
         policy=found[PRIMARY].widened(found["wdr"]).widened(found["plain"]),

@@ -20,10 +20,10 @@ RARE = 0.02
 
 
 class Ratios(NamedTuple):
-    """[N, bandwidths] each."""
-
     log_ratio: Tensor
+    """[N, bandwidths]"""
     rare: Tensor
+    are_logged: bool
 
 
 class Nearness(NamedTuple):
@@ -91,4 +91,5 @@ def kernel_ratios(
     greatest = n * (BANDWIDTHS / (1 + BANDWIDTHS.square()).sqrt()).log()
     rare = fitted - greatest < torch.tensor(RARE / pilot.schema.n_actions).log()
     divisor = new.log_mass + test.propensity.log()[:, None]
-    return Ratios((new.log_kernel - torch.where(divisor.isnan(), fitted, divisor)).double(), rare)
+    are_logged = bool(divisor.isfinite().all())
+    return Ratios((new.log_kernel - (divisor if are_logged else fitted)).double(), rare, are_logged)

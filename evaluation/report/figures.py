@@ -96,7 +96,11 @@ def weights(log_weight: Tensor, unit: str) -> str:
         (0.2, relative, POLICY, "Of the weight"),
     ):
         axes.bar(
-            x + shift, band.bincount(counted, len(x)) / len(band), 0.4, color=colour, label=label
+            x + shift,
+            band.bincount(counted, len(x)).numpy() / len(band),
+            0.4,
+            color=colour,
+            label=label,
         )
     axes.set_xticks(x[:-1] + 0.5, [f"{edge:g}" for edge in edges])
     axes.set_xlabel("Weight, over the mean weight")

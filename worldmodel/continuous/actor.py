@@ -156,11 +156,17 @@ class Actor(nn.Module):
             return levers
         choices = []
         for logits in wanted[:, self.n_levers :].split(self.schema.action_shape, -1):
-            chances = logits.softmax(-1)
-            chosen = sample(chances) if explore else logits.argmax(-1)
-            one_hot = chosen[:, None] == torch.arange(logits.shape[1])
-            choices.append(one_hot + (chances - chances.detach()))
+            chosen = sample(logits.softmax(-1)) if explore else logits.argmax(-1)
+            choices.append((chosen[:, None] == torch.arange(logits.shape[1])).float())
         return torch.cat([levers, *choices], -1)
+
+    def log_chance(self, wanted: Tensor, control: Tensor) -> Tensor:
+        """[...] Of a control's choices, given their logits."""
+        total, n = torch.zeros(control.shape[:-1]), self.n_levers
+        for size in self.schema.action_shape:
+            logits, chosen, n = wanted[..., n : n + size], control[..., n : n + size], n + size
+            total = total + (logits.log_softmax(-1) * chosen).sum(-1)
+        return total
 
     def _pid(self, history: History, follows: Tensor, place: int) -> Tensor:
         memory, lever = self.parts[0], self.schema.levers[place]

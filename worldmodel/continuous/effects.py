@@ -230,7 +230,10 @@ def find_effects(model: ContinuousModel, train: Recording) -> dict[str, Effect]:
             responses=responses,
         )
 
-    unexplained = control - torch.nn.functional.pad(scaling(before), (0, 1), value=1.0) @ practice.mean.T.float()
+    unexplained = (
+        control
+        - torch.nn.functional.pad(scaling(before), (0, 1), value=1.0) @ practice.mean.T.float()
+    )
     alike = torch.corrcoef(unexplained.T).view(len(spread), -1).abs() > TOGETHER
     for name in [name for name, effect in found.items() if effect.reason == REASONS["mirror"]]:
         for other, effect in found.items():

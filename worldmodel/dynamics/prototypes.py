@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from worldmodel.dynamics.layout import Layout, Row
 from worldmodel.logs.schema import Feature
+from worldmodel.networks import in_chunks
 
 
 class Prototypes(nn.Module):
@@ -26,11 +27,11 @@ class Prototypes(nn.Module):
 def nearest(points: Tensor, centres: Tensor) -> Tensor:
     """The index of the closest of centres [K, D] to each of points [N, D]."""
     lengths = centres.square().sum(-1)
-    closest = [
-        torch.addmm(lengths, chunk, centres.T, alpha=-2).min(-1).indices
-        for chunk in points.split(4096)
-    ]
-    return torch.cat(closest)
+
+    def closest(chunk: Tensor) -> Tensor:
+        return torch.addmm(lengths, chunk, centres.T, alpha=-2).min(-1).indices
+
+    return in_chunks(closest, points, 4096)
 
 
 def find_prototypes(points: Tensor, most: int, iterations: int = 8) -> Tensor:

@@ -15,7 +15,7 @@ from worldmodel.logs.schema import ActionColumn, codes, spellings
 from worldmodel.logs.table import plain
 
 MOST_ROWS, FEWEST, FEWEST_EACH, FEW_LEVELS = 60_000, 20, 5, 5
-NEARLY_ALL, EXACT = 0.98, 0.999
+MOSTLY, NEARLY_ALL, SURE, EXACT = 0.6, 0.98, 0.995, 0.999
 
 
 class Column(NamedTuple):
@@ -205,7 +205,7 @@ class Suspects:
         return any(len(np.unique(o.values)) > FEW_LEVELS and _separates(o, flag) for o in others)
 
     def _forces(self, name: str, column: Column, action: str) -> bool:
-        """Whether a flag that comes and goes by chance is only ever raised along with treatment."""
+        """Whether a flag that comes and goes by chance fixes the treatment."""
         described = next((c for c in self.logs.schema.actions if c.name == action), None)
         if not isinstance(described, ActionColumn) or described.nothing is None:
             return False
@@ -217,10 +217,11 @@ class Suspects:
             column.values[1:][self.continues[1:]], column.values[:-1][self.continues[1:]]
         )
         raised = x == x.max()
-        is_sure = raised.sum() * (1 - treated.mean()) >= FEWEST and treated[raised].mean() > 0.995
-        return bool(is_sure and self.is_long and lasting < 0.2) and not self._is_derived(
-            name, column
-        )
+        is_sure = raised.sum() * (1 - treated.mean()) >= FEWEST and treated[raised].mean() > SURE
+        # The coin of a trial decides nearly all, though some of those it picks are not available.
+        is_coin = treated[~raised].mean() < 1 - SURE and _explained(x, treated) > MOSTLY
+        by_chance = self.is_long and lasting < 0.2
+        return bool(by_chance and (is_sure or is_coin)) and not self._is_derived(name, column)
 
 
 def refuse_leaks(logs: Logs, config: DataConfig) -> None:
