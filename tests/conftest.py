@@ -4,8 +4,8 @@ import pytest
 import torch
 from hypothesis import settings
 from matplotlib.figure import Figure
-from torch.utils.tensorboard import SummaryWriter
 from plants import TANK, tank_table
+from torch.utils.tensorboard import SummaryWriter
 from toys import CLINIC, clinic_table
 
 import worldmodel

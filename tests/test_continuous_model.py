@@ -10,12 +10,13 @@ from plants import TANK, TANK_DEAD_TIME, TANK_GAIN, fitted, tank_table
 from toys import messy_logs
 
 from worldmodel import InputError
-from worldmodel.continuous.effects import REASONS, dead_time
+from worldmodel.continuous.effects import REASONS
 from worldmodel.continuous.forecasts import Arx, forecast, free_error
 from worldmodel.continuous.linear import Sums, solve, sparse
 from worldmodel.continuous.memory import Bank, Memory, Reach
 from worldmodel.continuous.recording import Recording
 from worldmodel.continuous.refining import _blend
+from worldmodel.continuous.responses import dead_time
 from worldmodel.logs.config import DataConfig
 from worldmodel.logs.reading import read_logs
 from worldmodel.logs.summary import cohort

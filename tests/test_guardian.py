@@ -5,7 +5,7 @@ import pytest
 import torch
 from toys import practised, random_model, read
 
-from worldmodel import saved
+from worldmodel import saved, storage
 from worldmodel.guardian import Guard, Guardian
 from worldmodel.networks import ActionValues, pick
 from worldmodel.policy import Policy
@@ -82,8 +82,8 @@ def test_act_keeps_to_support_and_the_false_alarm_rate_holds(logs, kind, tmp_pat
     torch.testing.assert_close(state.probabilities[2:], practice[2:])
     assert state.keep([1, 2]).supported.tolist() == [True, False]
 
-    saved.save_guard(tmp_path, policy.model.guard, {})
-    saved.write_weights(tmp_path / "rule.safetensors", policy.rule)
+    storage.save_guard(tmp_path, policy.model.guard, {})
+    storage.write_weights(tmp_path / "rule.safetensors", policy.rule)
     assert torch.equal(saved.load_guard(tmp_path, logs.schema).guardian(known), guardian(known))
 
 

@@ -140,3 +140,42 @@ def eager(logs):
     values = ActionValues(model.encoder.belief_size, 5, n, 4)
     values.table.data[:] = 100 * torch.arange(n)
     return Policy(model, Rule(values, logs.schema.action_shape))
+
+
+MEASURED = """GCS HR SysBP MeanBP DiaBP RR SpO2 Temp_C FiO2_1 Potassium Sodium Chloride Glucose BUN
+Creatinine Magnesium Calcium Ionised_Ca CO2_mEqL SGOT SGPT Total_bili Albumin Hb WBC_count
+Platelets_count PTT PT INR Arterial_pH paO2 paCO2 Arterial_BE HCO3 Arterial_lactate Shock_Index
+PaO2_FiO2 output_4hourly cumulated_balance Weight_kg"""
+
+
+def icu_table(n, seed=0):
+    """Made-up stays under the AI Clinician's column names. The sicker get more of each dose."""
+    rng, names = np.random.default_rng(seed), MEASURED.split()
+    kept = np.arange(20) < rng.integers(7, 21, (n, 1))
+    stay, bloc = kept.nonzero()
+    sick = (rng.normal(size=(n, 1)) + 0.3 * rng.normal(size=kept.shape).cumsum(1))[kept]
+    died = (rng.random(n) < 1 / (1 + np.exp(1.5 - sick[kept.sum(1).cumsum() - 1])))[stay]
+    values = 50 + 5 * (
+        np.outer(sick, rng.normal(size=len(names))) + rng.normal(size=(len(stay), len(names)))
+    )
+    vaso, fluid = (np.roll(sick, 1) + rng.normal(size=(2, len(stay))) + [[-1], [1]]).clip(0)
+    return pl.DataFrame(
+        {
+            "bloc": bloc + 1,
+            "icustayid": stay,
+            "charttime": 7e9 + 14_400 * bloc,
+            "gender": stay % 2,
+            "age": rng.uniform(20, 90, n)[stay],
+            "elixhauser": rng.integers(10, size=n)[stay],
+            "re_admission": (stay % 7 == 0) * 1,
+            "died_in_hosp": died * 1,
+            "mortality_90d": (died | (stay % 10 == 0)) * 1,
+            "SOFA": (6 + 2 * sick).round().clip(0),
+            "SIRS": rng.integers(5, size=len(stay)),
+            "mechvent": (sick > 0.5) * 1,
+            **dict(zip(names, values.round(2).T, strict=True)),
+            "median_dose_vaso": 0.1 * vaso,
+            "max_dose_vaso": 0.2 * vaso,
+            "input_4hourly": 200 * fluid,
+        }
+    )

@@ -26,7 +26,7 @@ ROUNDING = 1e-3
 
 
 def coordinates(schema: Schema) -> Tensor:
-    """[V, D] From slots and levers to a point: a z-score for each number, and one-hot categories."""
+    """[V, D] From slots and levers to a point: z-scores for numbers, and one-hot categories."""
     blocks = [
         (torch.tensor(f.levels)[:, None] - f.mean) / (f.std or 1)
         if f.levels

@@ -87,7 +87,8 @@ class Neighbours(Score):
 
     def forward(self, points: Tensor) -> Tensor:
         distance, centre = squared_distances(points, self.centres).min(-1)
-        return -(distance[:, None] + self.reach[centre] + 1e-12).sqrt()
+        distance = distance + 1e-12 * distance.requires_grad  # The root has no slope at zero.
+        return -(distance[:, None] + self.reach[centre]).sqrt()
 
 
 class Polynomial(Score):

@@ -9,9 +9,9 @@ from torch import Tensor
 from controllers.audit import Demands
 from controllers.continuous.limits import Limits, Reading
 from worldmodel.continuous.actor import Actor, Base, Law, Pid
+from worldmodel.continuous.costs import Costs
 from worldmodel.continuous.memory import History
 from worldmodel.continuous.model import ContinuousModel
-from worldmodel.continuous.payoffs import Costs
 from worldmodel.continuous.pilot import Pilot
 from worldmodel.continuous.recording import Recording
 from worldmodel.continuous.rollout import Course, Place, roll

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from controllers.audit import SUPPORT, Demands
-from worldmodel.continuous.payoffs import Costs
+from worldmodel.continuous.costs import Costs
 from worldmodel.continuous.pilot import Pilot
 from worldmodel.continuous.recording import Recording
 from worldmodel.continuous.rollout import Course, fly

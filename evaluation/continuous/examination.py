@@ -7,24 +7,23 @@ import torch
 from torch import Tensor
 
 from evaluation import limits
+from evaluation.continuous.baselines import baselines, by_model
 from evaluation.continuous.judge import Assessment, Ledger, assess
 from evaluation.continuous.stretches import Stretches
 from evaluation.continuous.values import fit_values
 from evaluation.continuous.weights import kernel_ratios
 from evaluation.judge import PRIMARY, in_plain_values, without_interval
 from evaluation.verdict import FEWEST_EFFECTIVE, decide
+from worldmodel.continuous.costs import Costs
 from worldmodel.continuous.forecasts import Forecasts, forecast
-from worldmodel.continuous.memory import History
-from worldmodel.continuous.payoffs import Costs
 from worldmodel.continuous.recording import Recording
-from worldmodel.continuous.rollout import Course, fly, whole
+from worldmodel.continuous.rollout import Course, fly
 from worldmodel.continuous.saved import ContinuousRun
 from worldmodel.dynamics.forecasts import NO_PREDICTION
 from worldmodel.logs.batches import CHUNK_ROWS
 from worldmodel.networks import take
 
-IMAGINED_STEPS, CONSTANTS = 30_000, 16
-MODEL_ONLY = "No interval: only the world model vouches for this figure."
+IMAGINED_STEPS = 30_000
 
 
 class Case(NamedTuple):
@@ -106,34 +105,6 @@ def _ledgers(case: Case, at: Stretches, paid: Tensor, own: tuple[Tensor, Tensor]
     ]
 
 
-def _baselines(case: Case, starts: Tensor) -> dict[str, Any]:
-    """In the model. The best constant is chosen on training histories."""
-    model, actor, train = case.run.model, case.run.pilot.actor, case.train
-    (low, high, _), one_hots = actor.limits, model.memory.one_hots[:-1]
-
-    def controls(places: Tensor) -> Tensor:
-        joint = (places[:, 0] * len(one_hots)).long()
-        return torch.cat([low + places[:, 1:] * (high - low), one_hots[joint]], -1)
-
-    def at_random(history: History, *_: object) -> Tensor:
-        return controls(torch.rand(len(history.step), 1 + len(low)))
-
-    constants = controls(torch.quasirandom.SobolEngine(1 + len(low)).draw(CONSTANTS))
-    some = model.starts_in(train)[torch.randint(len(model.starts_in(train)), (12,))]
-    each = constants.repeat_interleave(len(some), 0).repeat(model.sizes.members, 1)
-    tried = whole(model, train, some.repeat(CONSTANTS), lambda *_: each).value(case.discount)
-    best = constants[tried.view(-1, CONSTANTS, len(some)).mean((0, 2)).argmax()]
-    policies = {"random": at_random, "best_constant": lambda h, *_: best.expand(len(h.step), -1)}
-    return {
-        name: _by_model(whole(model, case.test, starts, choose).value(case.discount))
-        for name, choose in policies.items()
-    }
-
-
-def _by_model(values: Tensor) -> dict[str, Any]:
-    return without_interval(values) | {"reason": MODEL_ONLY}
-
-
 def _figures(found: Assessment, imagined: Tensor, logged: Tensor) -> dict[str, Any]:
     """By importance sampling if the logs allow it. Otherwise by the model, against what the same
     stretches `logged`."""
@@ -142,25 +113,31 @@ def _figures(found: Assessment, imagined: Tensor, logged: Tensor) -> dict[str, A
         policy = in_plain_values(findings.policy) | {"estimator": PRIMARY, "ess": findings.ess}
         return figures | {"policy": policy, "difference": in_plain_values(findings.difference)}
     gain = imagined.mean() - logged.mean()
-    policy = _by_model(imagined) | {"estimator": "model", "ess": findings.ess}
-    return figures | {"policy": policy, "difference": _by_model(gain)}
+    policy = by_model(imagined) | {"estimator": "model", "ess": findings.ess}
+    return figures | {"policy": policy, "difference": by_model(gain)}
 
 
 def _verdict(found: Assessment, gain: float, all_held: bool) -> dict[str, Any]:
     if all_held:
         reason = (
             "No action moved enough, apart from feedback, for its effect to be learned, so the "
-            "controller copies logged practice. Logs with deliberate steps in the actions would help."
+            "controller copies logged practice. Logs with deliberate steps would help."
         )
         return {"verdict": "inconclusive", "reasons": [reason]}
     if found.is_weighed:
         return dict(zip(("verdict", "reasons"), decide(found.findings), strict=True))
     findings = found.findings
-    why = f"{findings.ess:.0f} effective stretches follow the controller, and a verdict needs {FEWEST_EFFECTIVE}"
+    why, change = (
+        (
+            f"weighted by how closely they follow the controller, they count as "
+            f"{findings.ess:.0f}, and a verdict needs {FEWEST_EFFECTIVE}"
+        ),
+        "gain" if gain > 0 else "loss",
+    )
     if findings.ess >= FEWEST_EFFECTIVE:
         why = "the controller goes where they seldom do, or the groups are too few"
     reasons = [
-        f"Only the world model vouches for the {'gain' if gain > 0 else 'loss'} of {abs(gain):.3g}. "
+        f"Only the world model vouches for the {change} of {abs(gain):.3g}. "
         f"The held-out logs cannot check it: {why}.",
         "Logs with more random variation in the actions would help, or a shorter data.horizon. "
         "Otherwise only a supervised trial can confirm it.",
@@ -227,18 +204,20 @@ def examine(
         train.control[train.acted][:, :n],
         (train.control - train.history.controls[..., 0])[moved][:, :n],
         *_steps(course, n),
-        *(part[test.acted] for part in (own[1], test.history.latest, test.control)),
+        own[1][test.acted],
+        test.history.latest[test.acted],
+        test.control[test.acted],
         ratios.log_ratio[test.acted, -1],
     )
     main, guardian = assessed[0], pilot.guardian
-    fitted = {"fqe": without_interval(ledgers[0].v[:, 0]), "model": _by_model(imagined[:, 0])}
+    fitted = {"fqe": without_interval(ledgers[0].v[:, 0]), "model": by_model(imagined[:, 0])}
     results = (
         _verdict(main, figures[0]["difference"]["value"], all_held)
         | figures[0]
         | {
             "estimates": main.estimates | fitted,
             "confounding": None,
-            "baselines": _baselines(case, starts),
+            "baselines": baselines(pilot, train, test, starts, discount),
             "prediction": forecasts.overall() if forecasts else NO_PREDICTION,
             "actions": {name: effect.summary() for name, effect in run.effects.items()},
             "conduct": _conduct(case, exhibits),

@@ -19,12 +19,12 @@ FEWEST = 10
 class Bands(NamedTuple):
     name: str
     labels: list[str]
-    index: Tensor
+    band: Tensor
     """[N] Each decision's band, or -1."""
 
     def means(self, shares: Tensor) -> Tensor:
         """[bands, K] Of rows [N, K]."""
-        member = (self.index == torch.arange(len(self.labels))[:, None]).float()
+        member = (self.band == torch.arange(len(self.labels))[:, None]).float()
         count = member.sum(1, keepdim=True)
         return (member @ shares.float() / count).masked_fill(count < FEWEST, torch.nan)
 

@@ -56,7 +56,7 @@ def render_report(
         bands = doses.bands(latest[:, 0], schema.features[place])
     else:
         bands = doses.outlook(evidence.logged_value[: episodes.n_rows])
-    bands = bands._replace(index=bands.index[episodes.acted])
+    bands = bands._replace(band=bands.band[episodes.acted])
     taken = one_hot(episodes.action[episodes.acted], schema.n_actions).float()
     return render(
         "report.html",

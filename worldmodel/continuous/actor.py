@@ -62,10 +62,10 @@ class Actor(nn.Module):
         self.slots = {f.name: i for i, f in enumerate(memory.features_of_slots) if not f.n_codes}
         self._refuse_unknown_names()
         pairs = torch.zeros(len(memory.features_of_slots) + 1, len(schema.setpoints))
-        for i, names in enumerate(schema.setpoints.items()):
-            wanted, seen = (memory.features_of_slots[self.slots[name]] for name in names)
+        for i, pair in enumerate(schema.setpoints.items()):
+            wanted, seen = (memory.features_of_slots[self.slots[name]] for name in pair)
             unit = seen.std or 1.0
-            pairs[[self.slots[name] for name in names], i] = torch.tensor([wanted.std / unit, -1])
+            pairs[[self.slots[name] for name in pair], i] = torch.tensor([wanted.std / unit, -1])
             pairs[-1, i] = (wanted.mean - seen.mean) / unit
         self.register_buffer("pairs", torch.kron(pairs, torch.tensor([ZOOM])), persistent=False)
 

@@ -19,7 +19,7 @@ class Sums(NamedTuple):
     cross: Tensor
     """[O, F]"""
     square: Tensor
-    count: Tensor
+    rows: Tensor
 
     @classmethod
     def of(cls, inputs: Tensor, targets: Tensor) -> "Sums":
@@ -66,14 +66,14 @@ class Posterior(NamedTuple):
 
 def solve(sums: Sums, precision: Tensor | None = None) -> Posterior:
     """Least squares, or ridge regression with a precision [O, F] on each weight."""
-    flat = (FLAT * sums.count.clamp(min=1))[:, None].expand_as(sums.cross)
+    flat = (FLAT * sums.rows.clamp(min=1))[:, None].expand_as(sums.cross)
     root = torch.linalg.cholesky(
         sums.gram + (flat if precision is None else flat + precision).diag_embed()
     )
     mean = torch.cholesky_solve(sums.cross[..., None], root)[..., 0]
     fitted = (mean * (2 * sums.cross - (sums.gram @ mean[..., None])[..., 0])).sum(-1)
     used = (sums.gram.diagonal(dim1=1, dim2=2) > 0).sum(-1) * (precision is None)
-    noise = (sums.square - fitted).clamp(min=0) / (sums.count - used).clamp(min=1)
+    noise = (sums.square - fitted).clamp(min=0) / (sums.rows - used).clamp(min=1)
     return Posterior(mean, root, noise + 1e-10)
 
 
@@ -84,6 +84,6 @@ def sparse(sums: Sums) -> Posterior:
     for _ in range(int(min(ROUNDS, 2 + MOST_WORK / sums.gram.numel() / sums.gram.shape[-1]))):
         found = solve(sums, precision)
         settled = (1 - precision * found.variance / found.noise[:, None]).clamp(min=1e-6)
-        noise = found.noise * sums.count / (sums.count - settled.sum(-1)).clamp(min=1)
+        noise = found.noise * sums.rows / (sums.rows - settled.sum(-1)).clamp(min=1)
         precision = (settled * noise[:, None] / (found.mean.square() + 1e-20)).clamp(1e-8, 1e9)
     return solve(sums, precision)

@@ -186,7 +186,7 @@ class Memory(nn.Module):
             [*(sizes := [part.numel() for part in empty]), self.size - sum(sizes)]
         )
         shaped = (place.view(part.shape[1:]) for place, part in zip(places, empty, strict=False))
-        return History(*shaped, places[-1])
+        return History._make([*shaped, places[-1]])
 
     def reading(self, names: set[str]) -> Tensor:
         """[size] True for the features that come from these context or exogenous columns."""

@@ -61,6 +61,6 @@ def _input_lags(memory: Memory, schema: Schema, episodes: Episodes, rows: Tensor
         kept[torch.cat([at.given, at.controls])[:, lags:most]] = False
         noise = solve(sums.among(kept)).noise
         # On large logs, a gain too small to matter is significant all the same.
-        charge = PENALTY / sums.count.clamp(1, 5000)
+        charge = PENALTY / sums.rows.clamp(1, 5000)
         charged.append((noise + 1e-8).log() + charge * kept.sum())
     return candidates[int(torch.stack(charged).argmin(0).max())]

@@ -5,10 +5,11 @@ import copy
 import torch
 from torch import Tensor
 
-from worldmodel.continuous.effects import Effect, moves, response
+from worldmodel.continuous.effects import Effect
 from worldmodel.continuous.forecasts import Arx, free_error
 from worldmodel.continuous.model import ContinuousModel
 from worldmodel.continuous.recording import Recording
+from worldmodel.continuous.responses import moves, response
 from worldmodel.networks import combine, put, take
 from worldmodel.progress import track
 from worldmodel.training import minimise

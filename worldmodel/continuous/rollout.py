@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from worldmodel.continuous.costs import Costs
 from worldmodel.continuous.memory import History
 from worldmodel.continuous.model import ContinuousModel
-from worldmodel.continuous.payoffs import Costs
 from worldmodel.continuous.pilot import Pilot
 from worldmodel.continuous.recording import Recording
 from worldmodel.networks import take

@@ -45,7 +45,7 @@ def flat_sheet(source: str, arrays: Mapping[str, Any]) -> Sheet:
     _require(source, arrays, ("observations", "actions", "rewards", "terminals"))
     ended = np.asarray(arrays["terminals"]).ravel() > 0
     stops = ended | (np.asarray(arrays.get("timeouts", ended)).ravel() > 0)
-    episode = np.cumsum(stops) - stops
+    episode: NDArray = np.cumsum(stops) - stops
     columns = {
         "episode": episode,
         "step": np.arange(len(stops)) - np.searchsorted(episode, episode),

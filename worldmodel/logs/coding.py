@@ -130,4 +130,4 @@ class Coder:
 
 def _numbers(column: ActionColumn) -> list[float]:
     """Each choice as a raw value."""
-    return [float(i if column.is_text else value) for i, value in enumerate(column.values)]
+    return np.array(range(len(column.values)) if column.is_text else column.values, float).tolist()

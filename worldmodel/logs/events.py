@@ -104,7 +104,8 @@ def _events_of(
     table: Table, config: DataConfig, name: str, code: pl.Series
 ) -> tuple[NDArray, pl.Series]:
     """The rows of a code or a column, and their values."""
-    assert (events := config.events)
+    events = config.events
+    assert events
     own = (code == plain(name)).to_numpy()
     if is_code := own.any():
         column = events.value or ""
@@ -132,7 +133,8 @@ def _events_of(
 
 def to_steps(table: Table, config: DataConfig, others: list[str]) -> Table:
     """`others` are the names that only the reward, the outcome or a cost reads."""
-    assert (events := config.events)
+    events = config.events
+    assert events
     assert config.time
     names = list({plain(n): n for n in [*others, *config.roles, *config.actions]}.values())
     names += [name for name in (config.terminated, config.propensity) if name]
@@ -160,8 +162,8 @@ def to_steps(table: Table, config: DataConfig, others: list[str]) -> Table:
     lengths = np.where(end < start, 0, np.floor((end - start) / step + ROUNDING) + 2)
     if not 0 < lengths.sum() <= MOST_STEPS:
         raise InputError(
-            f"{table.source}: data.events.step would make {lengths.sum():,.0f} steps, and the limit "
-            f"is {MOST_STEPS:,}. Lengthen it, or look for a wrong date."
+            f"{table.source}: data.events.step would make {lengths.sum():,.0f} steps, and the "
+            f"limit is {MOST_STEPS:,}. Lengthen it, or look for a wrong date."
         )
     grid, columns = Grid(lengths.astype(int)), {}
     position = ((time - start[episode]) / step).clip(min=-2)

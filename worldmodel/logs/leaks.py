@@ -1,96 +1,29 @@
 """Columns that give away what a policy must not know yet. Only the values are judged."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
-import polars as pl
 from numpy.typing import NDArray
 
 from worldmodel.errors import InputError
 from worldmodel.logs import cells
+from worldmodel.logs.association import (
+    FEWEST,
+    NEARLY_ALL,
+    Column,
+    both,
+    coincides,
+    correlation,
+    explained,
+    separates,
+)
 from worldmodel.logs.config import DataConfig
 from worldmodel.logs.reading import Logs
-from worldmodel.logs.schema import ActionColumn, codes, spellings
+from worldmodel.logs.schema import ActionColumn
 from worldmodel.logs.table import plain
 
-MOST_ROWS, FEWEST, FEWEST_EACH, FEW_LEVELS = 60_000, 20, 5, 5
-MOSTLY, NEARLY_ALL, SURE, EXACT = 0.6, 0.98, 0.995, 0.999
-
-
-class Column(NamedTuple):
-    values: NDArray
-    """NaN where missing."""
-    is_text: bool
-
-    @classmethod
-    def of(cls, series: pl.Series) -> "Column":
-        if series.dtype == pl.String:
-            return cls(codes(series, spellings(series)), True)
-        return cls(series.to_numpy(), False)
-
-    def at(self, rows: NDArray) -> "Column":
-        return Column(self.values[rows], self.is_text)
-
-
-def _both(x: NDArray, y: NDArray) -> tuple[NDArray, NDArray]:
-    known = np.isfinite(x) & np.isfinite(y)
-    return (x, y) if known.all() else (x[known], y[known])
-
-
-def _correlation(x: NDArray, y: NDArray) -> float:
-    x, y = _both(x, y)
-    if len(x) < FEWEST or not (np.ptp(x) and np.ptp(y)):
-        return 0.0
-    # One shared outlier must not pass for agreement.
-    x, y = (v - v.mean() for v in (x, y))
-    typical = np.abs(x * y) < 0.2 * np.abs(x * y).sum()
-    x, y = (v[typical] - v[typical].mean() for v in (x, y))
-    return float(x @ y / max(np.sqrt((x @ x) * (y @ y)), 1e-300))
-
-
-def _level_means(x: NDArray, y: NDArray) -> NDArray:
-    """The mean of y over the other rows with the same x."""
-    _, level, count = np.unique(x, return_inverse=True, return_counts=True)
-    others = np.bincount(level, y)[level] - y
-    return np.where(count[level] > 1, others / np.maximum(count[level] - 1, 1), y.mean())
-
-
-def _explained(x: NDArray, y: NDArray) -> float:
-    """The share of the variance of y that the levels of x explain."""
-    x, y = _both(x, y)
-    if len(x) < FEWEST or not np.ptp(y) or (y != np.median(y)).sum() < FEWEST_EACH:
-        return 0.0
-    return float(1 - np.square(y - _level_means(x, y)).mean() / y.var())
-
-
-def _separates(column: Column, worse: NDArray) -> bool:
-    """Whether it tells two outcomes apart almost without fail, or all but rules one out."""
-    x, y = _both(column.values, worse)
-    if len(x) < FEWEST or min(y.sum(), (1 - y).sum()) < FEWEST_EACH:
-        return False
-    if column.is_text:
-        _, level, count = np.unique(x, return_inverse=True, return_counts=True)
-        if 10 * len(count) > len(x):
-            return False
-        x = (np.bincount(level, y) / count)[level]
-    ranks = pl.Series(x).rank().to_numpy()
-    area = abs((ranks[y == 1].mean() - ranks[y == 0].mean()) / len(x)) + 0.5
-    if area >= NEARLY_ALL or area < 0.85 or len(levels := np.unique(x)) > 2:
-        return area >= NEARLY_ALL
-    share, count = (np.array([f(y[x == level]) for level in levels]) for f in (np.mean, len))
-    expected = count * np.where(share < 0.5, y.mean(), 1 - y.mean())
-    return bool(((np.minimum(share, 1 - share) < 0.003) & (expected >= 15)).any())
-
-
-def _coincides(x: NDArray, y: NDArray) -> bool:
-    """Whether x often equals y exactly, and its neighbours in time seldom do."""
-    x, y = _both(x, y)
-    if len(np.unique(y)) < FEWEST:
-        return len(y) > FEWEST and (x == y).all() and np.ptp(y) > 0
-    unusual = (y != 0) & (y != np.median(y))
-    now, *beside = (np.isclose(np.roll(x, k), y, 1e-6, 0)[unusual].mean() for k in (0, 1, -1))
-    return bool(now > 0.05 and now > 5 * max(beside) and now * unusual.sum() >= FEWEST)
+MOST_ROWS, FEW_LEVELS = 60_000, 5
+MOSTLY, SURE, EXACT = 0.6, 0.995, 0.999
 
 
 class Suspects:
@@ -117,6 +50,11 @@ class Suspects:
             is_outcome = formula is logs.formulas.get("outcome")
             for name, source in formula.sources.items():
                 is_seen = plain(source) in map(plain, config.roles) and not formula.is_column
+                # A reward that is a slowly changing observation is a reward for the state.
+                is_seen |= (
+                    source in logs.columns
+                    and self._lasting(Column.of(logs.columns[source].gather(self.seen))) > 0.5
+                )
                 if name != source or (is_seen and not is_outcome):
                     self.read.add(plain(source))
                 elif formula is logs.formulas.get("reward") and plain(name) not in map(
@@ -135,13 +73,19 @@ class Suspects:
         for action in self.actions.values():
             action.values[1, self.earlier < 0] = np.nan
 
+    def _lasting(self, column: Column) -> float:
+        """How like its value one step earlier it is."""
+        return correlation(
+            column.values[1:][self.continues[1:]], column.values[:-1][self.continues[1:]]
+        )
+
     def faults(self, name: str, role: str) -> Iterator[str]:
         column = Column.of(self.logs.columns[name].gather(self.seen))
         missing = Column(np.isnan(column.values).astype(float), False)
         for own in (column, missing) if 0 < missing.values.mean() < 1 else (column,):
             if not self.logs.schema.series:
                 yield from self._results(name, own)
-        if not column.is_text and any(_coincides(column.values, paid) for paid in self.paid):
+        if not column.is_text and any(coincides(column.values, paid) for paid in self.paid):
             yield "the reward of the step to come"
         for action in self.actions:
             if role == "observation" and self.is_random and self._is_action(name, column, action):
@@ -153,18 +97,18 @@ class Suspects:
             kinds = np.unique(result[first & np.isfinite(result)].round(9))
             if len(kinds) == 2:
                 worse = np.where(np.isnan(result), np.nan, result < kinds.mean())
-                found = _separates(column.at(first), worse[first])
+                found = separates(column.at(first), worse[first])
                 # A real state may decide the ending, but is not a mere copy of it.
-                is_copy = _explained(worse[last], x[last]) > NEARLY_ALL or (
-                    column.is_text and _separates(column.at(last), worse[last])
+                is_copy = explained(worse[last], x[last]) > NEARLY_ALL or (
+                    column.is_text and separates(column.at(last), worse[last])
                 )
                 found = found or (is_copy and plain(name) not in self.read)
             elif plain(name) in self.read and what == "return":
                 found = False
             else:
-                found = abs(_correlation(x[first], result[first])) > EXACT and not column.is_text
+                found = abs(correlation(x[first], result[first])) > EXACT and not column.is_text
                 found = found or (
-                    what == "return" and self.is_long and abs(_correlation(x, self.to_come)) > EXACT
+                    what == "return" and self.is_long and abs(correlation(x, self.to_come)) > EXACT
                 )
             if found:
                 yield f"the episode's {what}"
@@ -174,26 +118,26 @@ class Suspects:
         (taken, before), is_text = self.actions[action]
         x, is_controlled = column.values, plain(name) in self.read or len(self.logs.columns) == 1
         if not is_text and len(np.unique(taken[np.isfinite(taken)])) > FEW_LEVELS * FEW_LEVELS:
-            now = _correlation(x, taken)
+            now = correlation(x, taken)
             # Proportional control is a line too, but slopes down, or acts on what is rewarded.
-            is_new = 1 - now < 0.1 * (1 - _correlation(x, before))
+            is_new = 1 - now < 0.1 * (1 - correlation(x, before))
             return now > 0.99 and is_new and not is_controlled and not column.is_text
         if is_controlled or not np.isfinite(x).any():
             return False
         # Where an action is seldom changed, the one before is a fair observation.
         changed = taken != before
-        x, taken = _both(x[changed], taken[changed])
+        x, taken = both(x[changed], taken[changed])
         levels, count = np.unique(x, return_counts=True)
         if len(levels) < 2:
             return False
         n_choices = len(np.unique(taken))
-        share = _explained(taken, x)
+        share = explained(taken, x)
         if share > (NEARLY_ALL if n_choices <= FEW_LEVELS or len(levels) <= n_choices else EXACT):
             return not self._is_derived(name, column)
         usual = (x == levels[count.argmax()]).astype(float)
         if len(levels) > n_choices and not column.is_text and usual.mean() > 0.05:
             # A dose behind its bins: one value, and only that, goes with some of the choices.
-            return _explained(taken, usual) > NEARLY_ALL
+            return explained(taken, usual) > NEARLY_ALL
         return len(levels) == 2 and self._forces(name, column, action)
 
     def _is_derived(self, name: str, column: Column) -> bool:
@@ -202,7 +146,7 @@ class Suspects:
             return False
         flag = np.where(np.isnan(column.values), np.nan, column.values == levels[1])
         others = (Column.of(c.gather(self.seen)) for n, c in self.logs.columns.items() if n != name)
-        return any(len(np.unique(o.values)) > FEW_LEVELS and _separates(o, flag) for o in others)
+        return any(len(np.unique(o.values)) > FEW_LEVELS and separates(o, flag) for o in others)
 
     def _forces(self, name: str, column: Column, action: str) -> bool:
         """Whether a flag that comes and goes by chance fixes the treatment."""
@@ -210,17 +154,14 @@ class Suspects:
         if not isinstance(described, ActionColumn) or described.nothing is None:
             return False
         choice = described.encode(self.logs.choices[action].gather(self.acted))
-        x, treated = _both(
+        x, treated = both(
             column.values, np.where(np.isnan(choice), np.nan, choice != described.nothing)
-        )
-        lasting = _correlation(
-            column.values[1:][self.continues[1:]], column.values[:-1][self.continues[1:]]
         )
         raised = x == x.max()
         is_sure = raised.sum() * (1 - treated.mean()) >= FEWEST and treated[raised].mean() > SURE
         # The coin of a trial decides nearly all, though some of those it picks are not available.
-        is_coin = treated[~raised].mean() < 1 - SURE and _explained(x, treated) > MOSTLY
-        by_chance = self.is_long and lasting < 0.2
+        is_coin = treated[~raised].mean() < 1 - SURE and explained(x, treated) > MOSTLY
+        by_chance = self.is_long and self._lasting(column) < 0.2
         return bool(by_chance and (is_sure or is_coin)) and not self._is_derived(name, column)
 
 
@@ -234,7 +175,7 @@ def refuse_leaks(logs: Logs, config: DataConfig) -> None:
     if found:
         listed = "; ".join(f"{name!r} gives away {what}" for name, what in list(found.items())[:10])
         raise InputError(
-            f"{logs.table.source}: with {config.timing} timing, column {listed}. A policy could not "
-            "know that when it acts. Leave the column out, or check data.timing. If it really is "
-            "known beforehand, list it in data.allow_leaks."
+            f"{logs.table.source}: with {config.timing} timing, column {listed}. A policy could "
+            "not know that when it acts. Leave the column out, or check data.timing. If it "
+            "really is known beforehand, list it in data.allow_leaks."
         )

@@ -8,6 +8,7 @@ import re
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NoReturn
 
 import numpy as np
@@ -119,7 +120,7 @@ class Table:
     def files(self) -> pl.Series:
         """[rows] Each row's file, named from the folder that holds them all."""
         sources = [sheet.source for sheet in self.sheets]
-        folder = os.path.commonprefix(sources).rpartition(os.sep)[0]
+        folder = os.path.commonpath([Path(source).parent for source in sources])
         names = pl.Series(FILE, [s.removeprefix(folder).lstrip(os.sep) for s in sources])
         return names.gather(np.repeat(np.arange(len(names)), [len(s.rows) for s in self.sheets]))
 

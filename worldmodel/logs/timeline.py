@@ -25,7 +25,8 @@ def read_times(
     table: Table, config: DataConfig, ids: pl.Series, stream: NDArray, measured: bool
 ) -> tuple[NDArray, bool]:
     """Each row's time, and whether it is a date. A `stream` has at most one row at a time."""
-    assert (name := config.time)
+    name = config.time
+    assert name
     time = table.time(name, ids, config.time_format, measured).to_numpy()
     if not table.is_dated(name, config.time_format):
         return time, False

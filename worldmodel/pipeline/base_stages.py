@@ -46,7 +46,8 @@ class BaseStages:
         own = self.resolved["finetune"]["trainer"]
         shown = {key: own[key] for key in ("enable_progress_bar", "logger") if key in own}
         section = section | {"trainer": limits | shown}
-        return Fitting(stage, self.config, self.folder, f"finetune/{stage}", section)
+        source, is_continuous = self.config.source, self.config.data.is_continuous
+        return Fitting(stage, section, source, self.folder, f"finetune/{stage}", is_continuous)
 
     def _undo_tuning(self, folder: Path) -> None:
         for stage in ("model", "controller"):

@@ -8,7 +8,7 @@ The file holds only tensors and plain values.
 import io
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -64,6 +64,7 @@ def _holders(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]
     is_frozen = getattr(getattr(value, "__dataclass_params__", None), "frozen", False)
     if id(value) in seen or is_frozen:
         return
+    parts: Iterable[tuple[Any, Any]]
     if isinstance(value, dict | list | tuple):
         parts = value.items() if isinstance(value, dict) else enumerate(value)
     elif is_ours and hasattr(value, "__dict__"):

@@ -125,10 +125,10 @@ def _deliver(options: argparse.Namespace, overrides: dict[str, str]) -> None:
     from worldmodel.pipeline import delivery
 
     decimal = overrides.pop("data.decimal", None) if options.command == "init" else None
-    if overrides or decimal not in (None, ".", ","):
-        raise InputError(
-            f"{options.command} does not take --{min(overrides or ['data.decimal=' + str(decimal)])}."
-        )
+    if decimal not in (None, ".", ","):
+        raise InputError("--data.decimal is . or ,")
+    if overrides:
+        raise InputError(f"{options.command} has no option --{min(overrides)}.")
     if options.command == "init":
         delivery.init(options.table, options.out, options.overwrite, decimal)
     elif options.command == "recommend":

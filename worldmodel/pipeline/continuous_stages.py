@@ -8,9 +8,9 @@ from controllers.continuous.base import Task
 from evaluation.continuous.examination import Case, examine
 from evaluation.report.engineering import render_report
 from worldmodel import saved, storage
+from worldmodel.continuous.costs import Costs
 from worldmodel.continuous.effects import find_effects
 from worldmodel.continuous.model import ContinuousModel
-from worldmodel.continuous.payoffs import Costs
 from worldmodel.continuous.pilot import fit_guardian
 from worldmodel.continuous.recording import Recording
 from worldmodel.continuous.saved import ContinuousRun, save_actor, save_model

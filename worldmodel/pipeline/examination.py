@@ -51,7 +51,7 @@ def fit_guard(config: Config, logs: Logs) -> Guard:
 def cross_fitted(config: Config, logs: Logs, folder: Path) -> Examiner:
     """Every episode is judged by a model, encoder included, that was trained without it."""
     folds = cross_fitting_folds(logs.timeline.group, config.seed or 0, config.evaluate.folds)
-    fittings = (Fitting("model", config, folder, "evaluate") for _ in folds)
+    fittings = (Fitting("model", config.model, config.source, folder, "evaluate") for _ in folds)
     models = [
         (fit_model(f, logs, splits), splits) for f, splits in zip(fittings, folds, strict=True)
     ]

@@ -74,14 +74,14 @@ class Fitting:
     def __init__(
         self,
         stage: str,
-        config: Config,
+        section: dict[str, Any],
+        source: str,
         out: Path,
         name: str | None = None,
-        section: dict[str, Any] | None = None,
+        is_continuous: bool = False,
     ) -> None:
-        """`section` replaces the config's own. `name` is the stage's in TensorBoard."""
-        base, default = (CONTINUOUS_MODULES if config.data.is_continuous else MODULES)[stage]
-        settings, source = dict(section or getattr(config, stage)), config.source
+        base, default = (CONTINUOUS_MODULES if is_continuous else MODULES)[stage]
+        settings = dict(section)
         class_path = settings.pop("class_path", f"{default.__module__}.{default.__name__}")
         trainer, init_args = (settings.pop(key, None) or {} for key in ("trainer", "init_args"))
         if not (isinstance(trainer, dict) and isinstance(init_args, dict)):
@@ -156,7 +156,8 @@ class Fitting:
 
 
 def check_sections(config: Config, out: Path = Path()) -> dict[str, Fitting]:
-    return {stage: Fitting(stage, config, out) for stage in MODULES}
+    kind = config.data.is_continuous
+    return {s: Fitting(s, getattr(config, s), config.source, out, None, kind) for s in MODULES}
 
 
 def _one_line(error: Exception) -> str:

@@ -13,7 +13,7 @@ from worldmodel.logs.table import FILE, ROW, Table, plain
 from worldmodel.pipeline.layouts import Line, known_layout
 
 NAMES = {
-    "episode": r"(icu)?stay(id)?|episode(id)?|traj(ectory)?(id)?|(run|batch|breath|encounter|case|hadm)(id)?",
+    "episode": r"((icu)?stay|episode|traj(ectory)?|run|batch|breath|encounter|case|hadm)(id)?",
     "group": r"(subject|patient|user|person|participant)(id|index)?|id",
     "time": r"bloc|step|t|(decision)index|(chart|date)?time(stamp)?(sec|s|min|h)?|date|hour|day",
     "propensity": r"propensity(score)?|pscore",
@@ -24,12 +24,18 @@ NAMES = {
     "quality": r"quality|status",
 }
 ACTION = re.compile(
-    r"^(action|cmd|send$|itemid$|heater|valve|treatment$)|dose|^input(?!total)|bolus|(?<!heart)(?<!resp)rate$"
+    r"^(action|cmd|send$|itemid$|heater|valve|treatment$|input(?!total))"
+    r"|dose|bolus|(?<!heart)(?<!resp)(?<!respiratory)rate$"
 )
 OUTCOME = re.compile(r"died|death|mortal|expire|surviv|outcome|discharge")
 SETPOINT = re.compile(r"setpoint|^sp\d*$|^target")
 MOST_CHOICES, MOST_ROWS = 40, 200_000
-TIMING = "FILL IN: observe_then_act if a row holds what was known before its action, or same_window if it was averaged while the action was applied"
+TIMING = (
+    "FILL IN: observe_then_act if a row holds what was known before its action, "
+    "or same_window if it was averaged while the action was applied"
+)
+NO_ACTIONS = "FILL IN, as in {dose: {bins: 5}, valve: {low: 0, high: 1}}. Move them from above"
+NO_REWARD = 'FILL IN: a column, or an expression such as "-abs(next_level - 5)". Or give an outcome'
 
 
 def _key(name: str) -> str:
@@ -67,8 +73,8 @@ def _action(column: pl.Series, is_series: bool) -> Any:
 
 def _events(sample: Sample, episode: str | None) -> list[Line]:
     roles = sample.roles
-    codes = sample.table.ids(roles["code"] or "").value_counts(name="\0n")
-    codes = codes.sort("\0n", codes.columns[0], descending=[True, False])[:, 0].to_list()
+    counts = sample.table.ids(roles["code"] or "").rename("code").value_counts()
+    codes = counts.sort("count", "code", descending=[True, False])["code"].to_list()
     actions = [code for code in codes if ACTION.search(_key(code))]
     outcomes = [code for code in codes if OUTCOME.search(_key(code))]
     rates = [code for code in actions if "rate" in _key(code) or not episode]
@@ -120,31 +126,15 @@ def _wide(sample: Sample, episode: str | None, used: set[str | None]) -> list[Li
         context = [name for name in seen if (kinds[name] <= 1).all()]
     observations = [name for name in seen if name not in given + context]
     context = context if observations else []
-    reward = sample.roles["reward"]
-    return [
-        Line("observations", observations or seen, "only what is known when acting"),
-        *([Line("context", context, "constant in an episode")] if context else []),
-        *(
-            [Line("exogenous", own, "no action affects them")]
-            if (own := [n for n in given if n not in context]) and observations
-            else []
-        ),
-        Line(
-            "actions",
-            actions or None,
-            "check these, and any bounds"
-            if actions
-            else "FILL IN, as in {dose: {bins: 5}, valve: {low: 0, high: 1}}, and take them out of observations",
-        ),
-        Line(
-            "reward",
-            reward,
-            None
-            if reward
-            else 'FILL IN: a column, or an expression such as "-abs(next_level - 5)". Or give an outcome',
-        ),
-        *([Line("#", f"Left out: {_flow([n for n in columns if n in left])}")] if left else []),
+    reward, given = sample.roles["reward"], [n for n in given if observations and n not in context]
+    lines = [Line("observations", observations or seen, "only what is known when acting")]
+    lines += [Line("context", context, "constant in an episode")] * bool(context)
+    lines += [Line("exogenous", given, "no action affects them")] * bool(given)
+    lines += [
+        Line("actions", actions or None, "check these, and any bounds" if actions else NO_ACTIONS),
+        Line("reward", reward, None if reward else NO_REWARD),
     ]
+    return lines + [Line("#", f"Left out: {_flow([n for n in columns if n in left])}")] * bool(left)
 
 
 def _guessed(sample: Sample) -> list[Line]:

@@ -103,7 +103,8 @@ def replicate(job: Job, options: Options) -> list[Record]:
         QUIET | {"seed": max(0, job.seed)} | ({} if is_plant else {"process.lung": job.setup})
     )
     config = load_config("plant" if is_plant else "ventilator", settings)
-    assert (process := config.process)
+    process = config.process
+    assert process
     if job.seed < 0:
         found = _references(process)
     else:
