@@ -60,6 +60,12 @@ class Trajectories:
         return (self.log_weight - self.log_weight.detach().amax(0).nan_to_num(neginf=0)).exp()
 
     @cached_property
+    def robust_returns(self) -> Tensor:
+        """[B] Each episode's doubly robust estimate."""
+        weight = self.log_weight.exp()
+        return (weight * (self.reward - self.q) + _before(weight) * self.v) @ self.discounts
+
+    @cached_property
     def capped(self) -> "Trajectories":
         """The same episodes, with ratios lowered to keep each weight within sqrt(B)."""
         excess = (self.log_weight - math.log(len(self.reward)) / 2).clamp(min=0)
@@ -100,9 +106,7 @@ def cwpdis(x: Trajectories, counts: Tensor | None = None) -> Tensor:
 
 def dr(x: Trajectories, counts: Tensor | None = None) -> Tensor:
     """Doubly robust."""
-    weight = x.log_weight.exp()
-    steps = weight * (x.reward - x.q) + _before(weight) * x.v
-    return weighted_mean(steps @ x.discounts, None, counts)
+    return weighted_mean(x.robust_returns, None, counts)
 
 
 def wdr(x: Trajectories, counts: Tensor | None = None) -> Tensor:

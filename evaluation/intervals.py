@@ -1,7 +1,7 @@
 """95% intervals by bootstrap over groups."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 Statistic = Callable[[Tensor], Tensor]
 """From how often each episode is drawn [..., B] to an estimate [...]."""
-FEWEST_GROUPS = 5
+FEWEST_GROUPS, GROUPS_PER_TURN, CHUNK_CELLS = 5, 200, 2_000_000
 
 
 class Interval(NamedTuple):
@@ -53,14 +53,32 @@ def bootstrap(
     """
     distinct, member = group.unique(return_inverse=True)
     n, generator = len(distinct), torch.Generator().manual_seed(seed)
+    is_own_group = member.equal(torch.arange(len(member)))
     draws: dict[str, list[Tensor]] = {name: [] for name in statistics}
-    for chunk in torch.arange(resamples).split(max(1, 2_000_000 // len(group))):
-        drawn = torch.randint(n, (len(chunk), n), generator=generator)
-        ones = torch.ones(drawn.shape, dtype=torch.float64)
-        counts = torch.zeros_like(ones).scatter_add_(1, drawn, ones)[:, member]
+    for counts in _resampled(n, resamples, max(1, CHUNK_CELLS // len(group)), generator):
+        counts = counts if is_own_group else counts[:, member]
         for name, statistic in statistics.items():
             draws[name].append(statistic(counts))
     return {name: _interval(statistics[name], torch.cat(draws[name]), member) for name in draws}
+
+
+def _resampled(n: int, resamples: int, most: int, generator: torch.Generator) -> Iterator[Tensor]:
+    """Chunks [up to most, n] of how often each of n groups is drawn.
+
+    Drawing is the slow part, so with many groups each draw is also rotated. A rotation of a
+    resample is a resample, and a few of them are all but independent.
+    """
+    turns = max(1, min(most, n // GROUPS_PER_TURN))
+    for chunk in torch.arange(resamples).split(most):
+        drawn = torch.randint(n, (-(-len(chunk) // turns), n), generator=generator)
+        ones = torch.ones(drawn.shape, dtype=torch.float64)
+        counts = torch.zeros_like(ones).scatter_add_(1, drawn, ones)
+        yield (
+            counts.repeat(1, 2)
+            .unfold(1, n, n // turns)[:, :turns]
+            .flatten(0, 1)[: len(chunk)]
+            .contiguous()
+        )
 
 
 def _interval(statistic: Statistic, draws: Tensor, member: Tensor) -> Interval:

@@ -86,7 +86,8 @@ def test_gain_and_dead_time_are_found_under_feedback():
     stage, logs = fitted(tank_table(dither=0.4, drift=0.01), TANK)
     effect = stage.effects["valve"]
     gain, delay = effect.responses["level"].gain, effect.responses["level"].dead_time
-    assert gain.low < TANK_GAIN < gain.high < 2 * gain.low
+    assert 0 < gain.low < TANK_GAIN < gain.high
+    assert gain.value == pytest.approx(TANK_GAIN, rel=0.2)
     assert delay.low < TANK_DEAD_TIME < delay.high < delay.low + 2
     # Exogenous columns are replayed, whatever the action.
     model, train, rows = stage.model, stage.train_logs, torch.full((4,), 50)

@@ -51,6 +51,7 @@ FAIR = {
     "the last dose": (np.roll(DOSE, 1), {}),
     "the dose of the window seen": (DOSE, {"timing": "same_window"}),
     "the outcome, after the last decision": (DIED & IS_LAST, {"timing": "same_window"}),
+    "a state that decides the ending": (np.where(IS_LAST, DIED, NOISE), {}),
     "an allowed column": (DIED, {"allow_leaks": ["c"]}),
     "a threshold rule": (NOISE, choosing(NOISE > 0)),
     "a rule of many steps": (NOISE, choosing(np.round(3 * NOISE))),

@@ -66,5 +66,5 @@ def recommend(
         supported=supported.numpy() if is_guarded else pl.lit(None, pl.Boolean),
     )
     advice = advice.select(pl.when(pl.Series(logs.has_masks.numpy())).then(pl.all()))
-    keys = [logs.table.raw(name) for name in (data.episode, data.time) if name]
+    keys = [logs.table.raw(name) for name in (data.episode, data.time) if name is not None]
     return pl.DataFrame([*keys, *advice[np.argsort(logs.rows)]])

@@ -71,7 +71,7 @@ class Policy:
             None,
         )
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def act(
         self,
         observation: Mapping[str, Any],

@@ -67,7 +67,7 @@ class BaseRun:
         if one and table is not None:
             has = {plain(str(name)) for name in table.columns}
             changes: dict[str, Any] = {}
-            if data.episode and plain(data.episode) not in has:
+            if data.episode is not None and plain(data.episode) not in has:
                 changes["episode"] = FILE
             if data.time and plain(data.time) not in has and not data.events:
                 changes["time"] = None

@@ -66,7 +66,7 @@ class ContinuousPolicy:
         latest = torch.where(raw.isnan(), latest, raw)
         return history, latest, self.pilot(history, follows, Raw(latest, previous))
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def act(
         self,
         observation: Mapping[str, Any],

@@ -35,7 +35,7 @@ def read_annotations(
 ) -> tuple[Tensor, dict[str, int]]:
     """[N, A] The mean annotation of each decision and action, and counts of the unused rows."""
     assert config.annotations
-    assert config.episode
+    assert config.episode is not None
     assert config.time
     numeric = [config.time, *config.actions, "value"]
     table = read_table(config.annotations, [config.episode, *numeric], config.decimal)

@@ -1,5 +1,6 @@
 """Cells as people write them, read strictly. A cell that cannot be read is never guessed at."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,8 @@ def to_series(name: str, values: Any) -> pl.Series:
 
 def text(column: pl.Series) -> pl.Series:
     """Trimmed text, null where blank. A whole number is spelled alike whatever its type."""
+    if column.dtype.is_integer():
+        return column.cast(pl.String)
     if column.dtype.is_float():
         column = column.fill_nan(None).cast(pl.String).str.strip_suffix(".0")
     trimmed = column.cast(pl.String).str.strip_chars().str.normalize("NFC")
@@ -38,12 +41,13 @@ def text(column: pl.Series) -> pl.Series:
 def numbers(column: pl.Series, decimal: str = ".") -> tuple[pl.Series, pl.Series]:
     """The column as Float64, and a mask of the cells that hold something but no finite number."""
     if column.dtype.is_numeric() or column.dtype == pl.Boolean:
-        array = column.cast(pl.Float64).to_numpy()
-        values = pl.Series(column.name, array, nan_to_null=True)
+        values, bad = column.cast(pl.Float64), pl.Series([False]).new_from_index(0, len(column))
+        if not math.isfinite(values.sum()):
+            values, bad = values.fill_nan(None), values.is_infinite().fill_null(False)
         if column.dtype == pl.Float32:
             # Widening turns 0.08 into 0.0799999982, which would fall on the wrong side of an edge.
             values = values.round_sig_figs(7)
-        return values, pl.Series(np.isinf(array))
+        return values, bad
     values = column.cast(pl.String).cast(pl.Float64, strict=False)
     if decimal == "." and values.null_count() == column.null_count():
         return numbers(values)

@@ -4,32 +4,32 @@ A *raw* tensor is in the user's units and double precision, with text as positio
 new category, and NaN for a missing value.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from worldmodel.errors import InputError
 from worldmodel.logs import cells
 from worldmodel.logs.episodes import UNKNOWN
-from worldmodel.logs.schema import ActionColumn, Schema, codes
-
-UNSEEN = -1.0
+from worldmodel.logs.schema import UNSEEN, ActionColumn, Schema, codes
 
 
-def _column(columns: Mapping[str, Any], name: str, n: int, words: Sequence[str]) -> NDArray:
+def _column(columns: Mapping[str, Any], name: str, n: int, words: Sequence[str]) -> ArrayLike:
     if name not in columns:
         raise InputError(f"The column {name!r} is missing. Give None where it was not measured.")
     given = columns[name]
     # Plain numbers need no reading, which would be most of the time of one `act`.
-    if not words and isinstance(given, list | np.ndarray) and len(given) == n:
-        plain = np.asarray(given)
-        is_exact = plain.dtype == np.float64 or plain.dtype.kind in "iub"
-        if is_exact and plain.ndim == 1 and not np.isinf(plain).any():
-            return plain
+    if not words and type(given) is list and len(given) == n == 1:
+        if type(given[0]) in (float, int) and not math.isinf(given[0]):
+            return given
+    elif not words and isinstance(given, np.ndarray) and given.shape == (n,):
+        if (given.dtype == np.float64 or given.dtype.kind in "iub") and not np.isinf(given).any():
+            return given
     raw = cells.to_series(name, given)
     if len(raw) != n or raw.dtype.is_nested():
         raise InputError(f"{name!r} needs one value for each of the state's {n} episodes.")
@@ -96,7 +96,7 @@ class Coder:
         for column in self.schema.controls:
             is_choice = isinstance(column, ActionColumn) and column.edges is None
             words = [*map(str, column.values)] if column.is_text else []  # type: ignore[union-attr]
-            values.append(own := _column(taken, column.name, n, words).astype(float))
+            values.append(own := np.array(_column(taken, column.name, n, words), float))
             if is_choice and isinstance(column, ActionColumn):
                 for i in np.flatnonzero(~np.isin(own, _numbers(column)) & ~np.isnan(own))[:1]:
                     shown, known = np.asarray(taken[column.name]).tolist(), column.labels[:20]

@@ -126,7 +126,9 @@ class Episodes:
         longer = self.lengths > horizon
         following = self.obs[torch.minimum(self.first_rows + horizon, self.last_rows)]
         return replace(
-            self._with_rows(self.step < horizon, offsets_of(self.lengths.clamp(max=horizon))),
+            self._with_rows(
+                (self.step < horizon).nonzero()[:, 0], offsets_of(self.lengths.clamp(max=horizon))
+            ),
             final_obs=torch.where(longer[:, None], following, self.final_obs),
             has_final=self.has_final | longer,
             terminated=self.terminated & ~longer,
@@ -134,7 +136,11 @@ class Episodes:
 
     def _with_rows(self, rows: Tensor, offsets: Tensor) -> "Episodes":
         parts = {name: part for name in BY_ROW if (part := getattr(self, name)) is not None}
-        return replace(self, offsets=offsets, **{name: part[rows] for name, part in parts.items()})
+        return replace(
+            self,
+            offsets=offsets,
+            **{name: part.index_select(0, rows) for name, part in parts.items()},
+        )
 
     def pad(self, values: Tensor, fill: float = 0.0) -> Tensor:
         """[N, ...] to [E, T, ...], with `fill` after each episode's last row."""

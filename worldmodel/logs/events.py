@@ -143,7 +143,9 @@ def to_steps(table: Table, config: DataConfig, others: list[str]) -> Table:
     if events.code:
         words = table.ids(events.code)
         code = words.replace_strict({word: plain(word) for word in words.unique()})
-    ids = table.ids(config.episode) if config.episode else pl.Series(["all"] * len(table))
+    ids = (
+        table.ids(config.episode) if config.episode is not None else pl.Series(["all"] * len(table))
+    )
     episode, time = numbered(ids), np.full(len(table), -np.inf)
     # An event with no time, such as a birth date in MEDS, is known from the start.
     timed = cells.text(table.raw(config.time)).is_not_null().to_numpy()
@@ -175,7 +177,7 @@ def to_steps(table: Table, config: DataConfig, others: list[str]) -> Table:
         columns[name] = _column(config, name, own, grid, values.name == HAPPENS)
 
     one_row = np.unique(episode, return_index=True)[1][grid.episode]
-    for name in filter(None, (config.episode, config.group)):
+    for name in (n for n in (config.episode, config.group) if n is not None):
         columns[name] = table.ids(name).gather(one_row)
     stamps = pl.Series(start[grid.episode] + grid.step * step)
     columns[config.time] = (
@@ -185,7 +187,9 @@ def to_steps(table: Table, config: DataConfig, others: list[str]) -> Table:
         pl.DataFrame(columns),
         np.unique(np.concatenate([rows for rows, _ in found.values()])),
     )
-    heard = np.ones(len(frame), bool) if config.episode else _heard(position[spanned], grid)
+    heard = (
+        np.ones(len(frame), bool) if config.episode is not None else _heard(position[spanned], grid)
+    )
     steps = Table([Sheet(f"{table.source}, as steps", frame.columns, frame.filter(heard), 1)], ".")
     steps.ledger = table.ledger | {
         "Events": len(table),
@@ -200,7 +204,7 @@ def to_steps(table: Table, config: DataConfig, others: list[str]) -> Table:
 def _column(config: DataConfig, name: str, own: Stream, grid: Grid, happens: bool) -> pl.Series:
     kind = _kind(config, name)
     if kind in ("rate", "amount"):
-        at_first = 0.0 if config.episode else np.nan
+        at_first = 0.0 if config.episode is not None else np.nan
         values = own.amounts(grid) if kind == "amount" else own.rates(grid, at_first)
         # Sums in another order must not move a dose across the edge of a bin.
         return pl.Series(np.where(grid.step > 0, values, np.nan), nan_to_null=True).round_sig_figs(

@@ -19,7 +19,7 @@ ROUNDING = 0.02
 
 def decisions(logs: Logs, config: DataConfig) -> pl.DataFrame:
     """Each decision's episode, step, what was seen, and the action before it, in raw values."""
-    assert config.episode
+    assert config.episode is not None
     at, previous = logs.timeline, logs.episodes.previous_action
     earlier = logs.schema.decode_actions(previous.clamp(min=0))
     unknown = pl.Series(previous.numpy() < 0)

@@ -13,7 +13,6 @@ from worldmodel.logs.coding import Coder
 from worldmodel.logs.config import DataConfig
 from worldmodel.logs.episodes import Episodes
 from worldmodel.logs.reading import table_of
-from worldmodel.logs.rulebook import Rulebook
 from worldmodel.logs.schema import ActionColumn, Schema
 from worldmodel.logs.table import Table
 from worldmodel.logs.timeline import Timeline
@@ -48,7 +47,7 @@ class Histories:
             for f in schema.features
         }
         columns |= {name: at.constant(columns[name])[0] for name in config.context}
-        raw = Rulebook(schema, {}).read(columns)
+        raw = schema.raw(columns)
         masks = torch.tensor([is_late and f.name in config.masks for f in schema.features])
         raw = torch.where(masks, _at(raw, at.following), raw[at.seen])
         previous = _at(_actions(table, schema, coder), at.acted if is_late else at.earlier)

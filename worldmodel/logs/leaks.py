@@ -36,7 +36,8 @@ class Suspects:
         self.continues = (episodes.step > 0).numpy()[rows]
         self.first, self.last = ~self.continues, episodes.ends.numpy()[rows]
         reward, own = episodes.reward.nansum(1).double(), episodes.episode.numpy()[rows]
-        self.to_come = episodes.accumulate(reward, 1.0).numpy()[rows]
+        so_far = reward.cumsum(0)
+        self.to_come = (so_far[episodes.last_rows[own]] - so_far[rows] + reward[rows]).numpy()
         self.results = {"return": episodes.total(reward).numpy()[own]}
         if config.outcome:
             outcome = episodes.reward[episodes.last_rows, -1].double()
@@ -98,11 +99,12 @@ class Suspects:
             if len(kinds) == 2:
                 worse = np.where(np.isnan(result), np.nan, result < kinds.mean())
                 found = separates(column.at(first), worse[first])
-                # A real state may decide the ending, but is not a mere copy of it.
+                # A real state may decide the ending, but it varies before then too.
+                is_still = len(np.unique(x[~last & np.isfinite(x)])) <= 1
                 is_copy = explained(worse[last], x[last]) > NEARLY_ALL or (
                     column.is_text and separates(column.at(last), worse[last])
                 )
-                found = found or (is_copy and plain(name) not in self.read)
+                found = found or (is_copy and is_still and plain(name) not in self.read)
             elif plain(name) in self.read and what == "return":
                 found = False
             else:

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import polars as pl
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from worldmodel.errors import InputError
@@ -21,12 +20,11 @@ from worldmodel.logs.episodes import UNKNOWN, Episodes
 from worldmodel.logs.events import to_steps
 from worldmodel.logs.files import from_frame, read_table
 from worldmodel.logs.rewards import Formula, Rewards, names_in
-from worldmodel.logs.rulebook import Deadlock, Review, Rulebook
+from worldmodel.logs.rulebook import Deadlock, Rulebook
 from worldmodel.logs.schema import ActionColumn, Feature, Lever, Schema
 from worldmodel.logs.splits import Splits, split_by_group, split_by_time
 from worldmodel.logs.table import Table
 from worldmodel.logs.timeline import Timeline
-from worldmodel.networks import join
 
 MOST_ACTIONS = 1024
 MOST_CATEGORIES = 500
@@ -143,7 +141,7 @@ def read_logs(
         in_training[at.seen[split_by_time(len(at.seen))["train"]]] = True
     # In time order, so that sums round alike however the file's rows are sorted.
     ordered = np.concatenate([at.seen, at.following[at.last]])
-    training_rows = ordered[(ordered >= 0) & in_training[ordered]]
+    training_rows = pl.Series(ordered[(ordered >= 0) & in_training[ordered]], dtype=pl.UInt32)
 
     columns = {name: _feature_column(table, config, name, at) for name in config.roles}
     choices = {name: _action_column(table, config, name) for name in config.actions}
@@ -174,7 +172,7 @@ def read_logs(
     has_final = torch.from_numpy(final >= 0)
     episodes = Episodes(
         offsets=torch.from_numpy(at.offsets),
-        obs=obs[at.seen],
+        obs=obs if np.array_equal(at.seen, np.arange(len(obs))) else obs[at.seen],
         action=action[at.acted],
         reward=rewards.terms,
         earlier_action=action[earlier].masked_fill(torch.tensor(earlier < 0), UNKNOWN),
@@ -187,15 +185,12 @@ def read_logs(
         levers=_levers(schema, choices, at) if config.is_continuous else None,
     )
     rulebook = Rulebook(schema, rules or {})
-    # Hard rules on continuous actions are met by a search, when the controller acts.
-    reviewed = Rulebook(schema, {}) if config.is_continuous else rulebook
-    lawful, familiar = _review(reviewed, rulebook.read(columns), episodes, table, at)
     cost = [formula.evaluate([formula.expression], config, at) for formula in spent.values()]
     episodes = replace(
         episodes,
         cost=torch.cat(cost, 1).float() if cost else None,
-        lawful=lawful,
-        familiar=familiar,
+        lawful=_lawful(rulebook, columns, episodes, table, at),
+        familiar=_familiar(rulebook, columns, episodes, at),
     )
     annotations, unused = None, dict[str, int]()
     if config.annotations:
@@ -204,22 +199,44 @@ def read_logs(
     return Logs(schema, episodes, splits, table, at, *raw, annotations, unused, spent, rulebook)
 
 
-def _review(
-    rulebook: Rulebook, raw: Tensor, episodes: Episodes, table: Table, at: Timeline
-) -> Review:
-    """Of every decision, from the raw values [rows, F] of the table."""
+def _familiar(
+    rulebook: Rulebook, columns: dict[str, pl.Series], episodes: Episodes, at: Timeline
+) -> Tensor:
+    familiar = torch.ones(episodes.n_rows, dtype=torch.bool)
+    for i, feature in enumerate(rulebook.schema.features):
+        # Any number is a usual one, and so is a gap where training had them.
+        if feature.n_codes or (not feature.gaps and columns[feature.name].has_nulls()):
+            raw = torch.from_numpy(feature.raw(columns[feature.name])[at.seen, None].astype(float))
+            familiar &= rulebook.usual(episodes.latest(raw), i)[:, 0]
+    return familiar
+
+
+def _lawful(
+    rulebook: Rulebook,
+    columns: dict[str, pl.Series],
+    episodes: Episodes,
+    table: Table,
+    at: Timeline,
+) -> Tensor:
+    """[N, A] From the raw columns of the table."""
+    if not rulebook.rules or episodes.levers is not None:
+        # Hard rules on continuous actions are met by a search, when the controller acts.
+        return rulebook.schema.open_actions(episodes.obs)
     parts = []
     for chunk in in_order(episodes):
-        latest = chunk.latest(raw[at.seen[chunk.source.numpy()]])
-        previous, allowed = chunk.previous_action, rulebook.schema.open_actions(chunk.obs)
-        parts.append(rulebook.review(latest, doses := rulebook.choices[previous], allowed))
+        rows = at.seen[chunk.source.numpy()]
+        latest = chunk.latest(
+            rulebook.schema.raw({name: c.gather(rows) for name, c in columns.items()})
+        )
+        doses = rulebook.choices[chunk.previous_action]
+        parts.append(rulebook.lawful(latest, doses, rulebook.schema.open_actions(chunk.obs)))
         try:
-            rulebook.refuse_deadlock(latest, doses, parts[-1].lawful)
+            rulebook.refuse_deadlock(latest, doses, parts[-1])
         except Deadlock as error:
             source, row = table.place(at.acted[chunk.source[error.row]])
             advice = "Add an exception to one of them, so that some action is always left."
             raise InputError(f"{source}, row {row}: {error.problem} {advice}") from None
-    return join(*parts)
+    return torch.cat(parts)
 
 
 def _feature_column(table: Table, config: DataConfig, name: str, at: Timeline) -> pl.Series:
@@ -256,7 +273,7 @@ def _levers(schema: Schema, choices: dict[str, pl.Series], at: Timeline) -> Tens
 
 
 def _describe_action(
-    table: Table, config: DataConfig, column: pl.Series, training_rows: NDArray
+    table: Table, config: DataConfig, column: pl.Series, training_rows: pl.Series
 ) -> ActionColumn | Lever:
     action = config.actions[column.name]
     if action.low is not None and action.high is not None:

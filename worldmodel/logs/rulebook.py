@@ -5,14 +5,12 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
-import polars as pl
 import torch
 from torch import Tensor
 
 from worldmodel.errors import InputError
-from worldmodel.logs.coding import UNSEEN
 from worldmodel.logs.expressions import Categories, Expression
-from worldmodel.logs.schema import Schema, codes
+from worldmodel.logs.schema import Schema
 from worldmodel.logs.table import plain
 
 
@@ -45,7 +43,9 @@ class Rulebook:
         ranges = [
             [0, np.inf] if f.categories else f.levels or [-np.inf, np.inf] for f in schema.features
         ]
-        self.low, self.high = torch.tensor([[r[0], r[-1]] for r in ranges], dtype=torch.float64).T
+        low, high = torch.tensor([[r[0], r[-1]] for r in ranges], dtype=torch.float64).T
+        slack = 1e-6 * (high - low).nan_to_num(posinf=0).clamp(min=1)
+        self.low, self.high = low - slack, high + slack
         self.gaps = torch.tensor([feature.gaps for feature in schema.features])
 
     def _place(self, name: str, rule: Expression) -> int:
@@ -60,19 +60,6 @@ class Rulebook:
             f"context, exogenous and action columns, and previous_X for an action X. "
             f"Correct {next(n for n in rule.names if plain(n) == name)!r}."
         )
-
-    def read(self, columns: Mapping[str, pl.Series]) -> Tensor:
-        """[rows, F] Raw feature columns."""
-        values = [
-            np.where(
-                column.is_null(), np.nan, np.nan_to_num(codes(column, f.categories), nan=UNSEEN)
-            )
-            if f.categories
-            else column.to_numpy()
-            for f in self.schema.features
-            for column in [columns[f.name]]
-        ]
-        return torch.from_numpy(np.stack(values, axis=1))
 
     def decode(self, obs: Tensor) -> Tensor:
         """[B, F] From encoded features, for imagined rows. Only what the rules read is filled."""
@@ -128,9 +115,12 @@ class Rulebook:
                 raise Deadlock(row, names)
 
     def familiar(self, latest: Tensor) -> Tensor:
-        slack = 1e-6 * (self.high - self.low).nan_to_num(posinf=0).clamp(min=1)
-        inside = (latest >= self.low - slack) & (latest <= self.high + slack)
-        return (inside | latest.isnan() & self.gaps).all(-1)
+        return self.usual(latest).all(-1)
+
+    def usual(self, latest: Tensor, place: int | slice = slice(None)) -> Tensor:
+        """Whether each value is like those of training, in every column or the one at `place`."""
+        inside = (latest >= self.low[place]) & (latest <= self.high[place])
+        return inside | latest.isnan() & self.gaps[place]
 
 
 def least_broken(broken: Tensor, allowed: Tensor) -> Tensor:

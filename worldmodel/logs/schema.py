@@ -19,7 +19,10 @@ from worldmodel.logs.episodes import UNKNOWN
 Role = Literal["observation", "context", "exogenous"]
 MOST_LEVELS = 12
 """A numeric column with no more distinct values than this, each often repeated, is a scale."""
+UNSEEN = -1.0
 NOTHING = {0, "no", "n", "f", "none", "off"}
+BLOCK_ROWS = 8192
+"""Rows are encoded in blocks that fit the cache."""
 CLIP = 10.0
 """Standard deviations beyond which a value is clipped, so that one outlier cannot rule."""
 
@@ -66,7 +69,8 @@ class Feature(BaseModel):
             feature.mean = float(values.mean())
             feature.std = float(values.std()) if np.ptp(values) else 1.0
             most = min(MOST_LEVELS, len(values) // 10)
-            if not smooth and column.drop_nulls().n_unique() <= most:
+            # The first rows are enough to rule out most columns.
+            if not smooth and all(len(np.unique(v)) <= most for v in (values[:1000], values)):
                 feature.levels = np.unique(values).tolist()
         else:
             feature.std = 0.0
@@ -77,6 +81,13 @@ class Feature(BaseModel):
         """How many distinct values it takes, or zero for a continuous number."""
         return len(self.categories or self.levels)
 
+    def raw(self, column: pl.Series) -> NDArray[np.float64]:
+        """The numbers, or each category's position. NaN if missing, and UNSEEN if new."""
+        if not self.categories:
+            return column.to_numpy()
+        known = np.nan_to_num(codes(column, self.categories), nan=UNSEEN)
+        return np.where(column.is_null(), np.nan, known)
+
     def encode(self, column: pl.Series) -> NDArray[np.float64]:
         """A z-score, the nearest level's position, or the category's. NaN if missing or new."""
         if self.categories:
@@ -85,7 +96,8 @@ class Feature(BaseModel):
         if not self.std:  # Training never saw a value, so no weight knows what one means.
             return np.full(len(values), np.nan)
         if not self.levels:
-            return np.clip((values - self.mean) / self.std, -self.clip, self.clip)
+            scores = values - self.mean
+            return np.divide(scores, self.std, out=scores).clip(-self.clip, self.clip, out=scores)
         levels = np.array(self.levels)
         nearest = np.searchsorted((levels[1:] + levels[:-1]) / 2, values)
         return np.where(np.isnan(values), np.nan, nearest)
@@ -233,8 +245,17 @@ class Schema(BaseModel):
 
     def encode(self, columns: dict[str, pl.Series]) -> Tensor:
         """Raw feature columns as [N, F]."""
-        encoded = [f.encode(columns[f.name]).astype(np.float32) for f in self.features]
-        return torch.from_numpy(np.stack(encoded, axis=1))
+        rows = np.empty((len(columns[self.features[0].name]), len(self.features)), np.float32)
+        for start in range(0, len(rows), BLOCK_ROWS):
+            block = [f.encode(columns[f.name].slice(start, BLOCK_ROWS)) for f in self.features]
+            torch.from_numpy(rows[start : start + BLOCK_ROWS]).copy_(
+                torch.from_numpy(np.array(block, np.float32)).T
+            )
+        return torch.from_numpy(rows)
+
+    def raw(self, columns: dict[str, pl.Series]) -> Tensor:
+        """[N, F] In the user's units."""
+        return torch.from_numpy(np.array([f.raw(columns[f.name]) for f in self.features], float).T)
 
     def decode(self, obs: Tensor) -> dict[str, NDArray]:
         """Encoded features [N, F] as raw columns."""
@@ -255,6 +276,8 @@ class Schema(BaseModel):
 
     def open_actions(self, obs: Tensor) -> Tensor:
         """[N, A] The actions that the masks among encoded features [N, F] allow."""
+        if not self.allowed:
+            return torch.ones(obs.shape[0], self.n_actions, dtype=torch.bool)
         return (obs == 0).float() @ self.needs == 0
 
     def encode_actions(self, columns: dict[str, pl.Series]) -> Tensor:
@@ -280,5 +303,9 @@ class Schema(BaseModel):
 
     def decode_actions(self, action: Tensor) -> dict[str, NDArray]:
         """Joint indices [N] as raw action columns."""
-        parts = self.parts[:, action].numpy()
+        parts = (
+            np.unravel_index(action.numpy() % self.n_actions, self.action_shape)
+            if self.actions
+            else ()
+        )
         return {c.name: np.array(c.values)[i] for c, i in zip(self.actions, parts, strict=True)}

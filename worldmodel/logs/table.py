@@ -130,7 +130,7 @@ class Table:
         if name == ROW and name not in self:
             return pl.Series(ROW, np.arange(len(self)))
         parts = [sheet.column(name).to_frame() for sheet in self.sheets]
-        column = pl.concat(parts, how="vertical_relaxed").to_series()
+        column = pl.concat(parts, how="vertical_relaxed", rechunk=False).to_series()
         if self.missing and (column.dtype == pl.String or column.dtype.is_numeric()):
             words = pl.Series(self.missing).str.to_lowercase()
             numbers = cells.numbers(words)[0].drop_nulls().to_list()
@@ -188,8 +188,11 @@ class Table:
         return values
 
     def doses(self, name: str) -> pl.Series:
-        said_none = cells.text(self.raw(name)).str.to_lowercase() == "none"
-        self.refuse(name, said_none, "could be no dose or no record. Write 0 or leave it empty.")
+        if not (raw := self.raw(name)).dtype.is_numeric():
+            said_none = cells.text(raw).str.to_lowercase() == "none"
+            self.refuse(
+                name, said_none, "could be no dose or no record. Write 0 or leave it empty."
+            )
         return self.numbers(name)
 
     def values(self, name: str, categorical: bool = False) -> pl.Series:
@@ -206,6 +209,8 @@ class Table:
 
     def choices(self, name: str, categorical: bool = False) -> pl.Series:
         """As `values`, but words such as yes and none stay the user's own words."""
+        if self.raw(name).dtype.is_numeric():
+            return self.values(name, categorical)
         words = cells.text(self.raw(name))
         lowered = words.str.to_lowercase()
         own_words = lowered.is_in(["yes", "no", "y", "n", "t", "f", "none"]).any()

@@ -17,8 +17,13 @@ log = logging.getLogger(__name__)
 
 def numbered(ids: pl.Series) -> NDArray:
     """Each id's rank, whatever the order of the rows. Shorter first, so that 9 precedes 10."""
-    distinct = ids.unique().to_frame("id").sort(pl.col("id").str.len_chars(), "id")["id"]
-    return ids.replace_strict(distinct, np.arange(len(distinct))).to_numpy()
+    lengths, runs = ids.rle().struct.unnest()
+    distinct = runs.unique().to_frame("id").sort(pl.col("id").str.len_chars(), "id")["id"]
+    return (
+        runs.replace_strict(distinct, np.arange(len(distinct)))
+        .to_numpy()
+        .repeat(lengths.to_numpy())
+    )
 
 
 def read_times(
@@ -95,11 +100,11 @@ class Timeline:
 
     @classmethod
     def of(cls, table: Table, config: DataConfig) -> "Timeline":
-        ids = table.ids(config.episode) if config.episode else table.files()
+        ids = table.ids(config.episode) if config.episode is not None else table.files()
         episode, time = numbered(ids), None
         if config.time:
             time, _ = read_times(table, config, ids, episode, measured=config.episode is None)
-        episode = episode if config.episode else _runs(episode, time)
+        episode = episode if config.episode is not None else _runs(episode, time)
         order = np.lexsort([episode] if time is None else [time, episode])
         before, after = order[:-1], order[1:]
         continues = episode[before] == episode[after]
@@ -108,7 +113,7 @@ class Timeline:
             for i in np.flatnonzero(continues & (time[before] == time[after]))[:1]:
                 problem = f"repeats the time step of row {table.place(before[i])[1]}" + (
                     f" in episode {ids[int(after[i])]!r}. Keep one row for each episode and time."
-                    if config.episode
+                    if config.episode is not None
                     else ". Keep one row for each time, or name the column in data.episode."
                 )
                 if table.is_dated(config.time, config.time_format):

@@ -47,7 +47,7 @@ def write_requests(config: Config, folder: Path, count: int, path: Path, overwri
 
 def requests(logs: Logs, data: DataConfig, decision: Tensor, action: Tensor) -> pl.DataFrame:
     """The annotation table with `value` empty, then what was seen. No outcome is shown."""
-    assert data.episode
+    assert data.episode is not None
     assert data.time
     acted, seen = (rows[decision.numpy()] for rows in (logs.timeline.acted, logs.timeline.seen))
     columns = {
