@@ -9,6 +9,9 @@ from torch.utils.tensorboard import SummaryWriter
 from toys import CLINIC, clinic_table
 
 import worldmodel
+from controllers import lagrangian
+from evaluation import fqe
+from worldmodel.dynamics import finishing
 from worldmodel.pipeline import truth
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40)
@@ -39,6 +42,17 @@ def undrawn(monkeypatch):
     """Figures are left blank, since drawing them is half of a small run's time."""
     monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
     monkeypatch.setattr(SummaryWriter, "add_figure", lambda *_, **__: None)
+
+
+@pytest.fixture
+def hasty(monkeypatch):
+    """The fits inside a stage are cut short too, for tests of plumbing and not of values."""
+    for values in (fqe.FreshValues, fqe.CriticValues):
+        monkeypatch.setattr(values, "ROUNDS", 2)
+    monkeypatch.setattr(finishing, "MEMBER_UPDATES", 5)
+    monkeypatch.setattr(lagrangian, "TRIALS", 1)
+    monkeypatch.setattr("evaluation.continuous.values.MOST_UPDATES", 10)
+    monkeypatch.setattr("worldmodel.continuous.refining.UPDATES", 2)
 
 
 @pytest.fixture

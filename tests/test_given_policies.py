@@ -77,7 +77,7 @@ def test_bad_probabilities_are_refused(names, message):
         from_columns(logs, names)
 
 
-@pytest.mark.usefixtures("undrawn")
+@pytest.mark.usefixtures("undrawn", "hasty")
 def test_requests_can_be_filled_in_and_used_and_each_evaluation_is_counted(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     table = with_policy(clinic_table(200))
@@ -122,6 +122,7 @@ def test_simulated_targets_and_annotations_pass_the_reader(tmp_path, monkeypatch
     assert re.search(rf"Annotations: +{7 * len(pl.read_csv('s.csv'))}\n", capsys.readouterr().out)
 
 
+@pytest.mark.usefixtures("undrawn", "hasty")
 def test_open_bandit_gives_the_known_figures(shared, tmp_path):
     data = {
         "path": shared / "data/open_bandit/bts_men.csv.gz",
@@ -143,7 +144,7 @@ def test_open_bandit_gives_the_known_figures(shared, tmp_path):
     assert results["policy"]["low"] < 0.0046 < results["policy"]["high"]
 
 
-@pytest.mark.usefixtures("undrawn")
+@pytest.mark.usefixtures("undrawn", "hasty")
 def test_heartsteps_send_probability_is_found(shared, tmp_path):
     """Prompts were sent to 60% of the people who were available, and to no others."""
     data = {

@@ -24,7 +24,7 @@ MEASURE = """() => ({
 
 
 @pytest.fixture
-def follow(tmp_path, monkeypatch):
+def follow(tmp_path, monkeypatch, hasty):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setitem(fitting.TRAINER, "max_steps", 4)

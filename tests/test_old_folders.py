@@ -76,7 +76,7 @@ def test_only_format_1_lacks_an_environment():
         run.env()
 
 
-@pytest.mark.usefixtures("undrawn")
+@pytest.mark.usefixtures("undrawn", "hasty")
 def test_an_old_interrupted_run_carries_on(old, tmp_path):
     folder = shutil.copytree(
         old, tmp_path / "run", ignore=shutil.ignore_patterns("finetune", "re*")

@@ -24,7 +24,7 @@ QUICK = {stage: {"trainer": {"max_steps": 6}} for stage in ("model", "controller
 
 
 @pytest.fixture
-def project(tmp_path, monkeypatch):
+def project(tmp_path, monkeypatch, hasty):
     """A working directory, with a table and its config in a folder below it."""
     monkeypatch.chdir(tmp_path)
     Path("study").mkdir()
@@ -84,7 +84,7 @@ def test_stage_commands_equal_run_and_a_seed_repeats():
     assert contents("a", *outputs) == contents("b", *outputs)
 
 
-@pytest.mark.usefixtures("undrawn")
+@pytest.mark.usefixtures("undrawn", "hasty")
 def test_the_test_split_changes_no_weight(tmp_path):
     table = clinic_table(80)
     held_out = pl.col("stay").is_in(
@@ -235,6 +235,7 @@ def test_no_true_value_is_given_where_the_rules_leave_a_true_episode_no_action(c
     assert "every action breaks one of the rules low" in caplog.text
 
 
+@pytest.mark.usefixtures("hasty")
 def test_the_report_is_self_contained_and_names_stay_text(tmp_path):
     name = "<script>alert(1)</script> $\\frac$"
     table = clinic_table(80).rename({"drug": name, "level": f"{name}2"})
@@ -246,6 +247,7 @@ def test_the_report_is_self_contained_and_names_stay_text(tmp_path):
     assert {link[:10] for link in re.findall(r'(?:src|href)="([^"]*)"', page)} == {"data:image"}
 
 
+@pytest.mark.usefixtures("undrawn", "hasty")
 def test_one_step_episodes_have_no_prediction_to_score(tmp_path):
     table = clinic_table(80).filter(pl.col("hour") == 1)
     results = worldmodel.run({"data": CLINIC, **QUICK}, table, out=tmp_path).results
@@ -253,6 +255,7 @@ def test_one_step_episodes_have_no_prediction_to_score(tmp_path):
     assert results["policy"]["value"] is not None
 
 
+@pytest.mark.usefixtures("undrawn", "hasty")
 def test_the_readme_and_the_safety_example_run_on_real_stays(shared, tmp_path, monkeypatch):
     readme = (Path(__file__).parents[1] / "README.md").read_text()
     blocks = dict(re.findall(r"```(yaml|python)\n(.*?)```", readme, re.S))

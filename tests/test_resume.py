@@ -27,7 +27,7 @@ PROJECTS = {
 
 
 @pytest.fixture
-def project(request, tmp_path, monkeypatch, undrawn):
+def project(request, tmp_path, monkeypatch, undrawn, hasty):
     data, table, limit = PROJECTS[getattr(request, "param", "discrete")]
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(checkpoints, "SECONDS", 0)

@@ -149,6 +149,7 @@ def _conduct(case: Case, exhibits: Exhibits) -> dict[str, Any]:
     found = {}
     for i, lever in enumerate(case.run.model.schema.levers):
         proposed = exhibits.proposed[:, i].double() * lever.std + lever.mean
+        proposed = proposed.clamp(lever.low, lever.high)
         slack = 1e-4 * lever.std
         outside = (proposed < lever.least - slack) | (proposed > lever.most + slack)
         moves = {"logged": exhibits.logged_moves, "model_policy": exhibits.proposed_moves}

@@ -28,8 +28,10 @@ class Stretches(NamedTuple):
         steps, starts = model.sizes.reach.longest, model.starts_in(logs)
         if model.schema.series:
             # Counted back from each break, so that only the warm-up is left over.
-            aligned = starts[(logs.left[starts] + 1) % steps == 0]
-            starts = aligned if len(aligned) else starts[logs.left[starts].argmax()][None]
+            # A run that is shorter than a window makes one that is cut.
+            length, is_first = logs.left[starts] + 1, starts.diff(prepend=starts[:1] - 2) > 1
+            starts = starts[(length % steps == 0) | is_first & (length < steps)]
+            starts = starts if len(starts) else model.starts_in(logs)[:1]
         rows, inside = logs.ahead(starts, min(steps, int(logs.left[starts].max()) + 1))
         inside = inside & logs.acted[rows].cummin(1).values
         is_cut = (inside.sum(1) < steps) & ~(logs.ends[rows] & inside).any(1)

@@ -23,7 +23,7 @@ def render(template: str, results: dict[str, Any], **shown: Any) -> str:
     templates.filters |= {
         "number": words.number,
         "span": words.span,
-        "percent": "{:.0%}".format,
+        "percent": "{:z.0%}".format,
         "share": words.share,
     }
     return templates.get_template(template).render(

@@ -15,7 +15,7 @@ INPUT_LAGS = [1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128]
 FEATURES, ROWS_PER_FEATURE = 160, 12
 """The memory of the observations, and that of the inputs, is kept to about this many numbers."""
 MOST_ROWS, MOST_OUTPUTS, PENALTY = 40_000, 12, 3.0
-WINDOW = 100
+WINDOW, SHORTEST_WINDOW = 100, 20
 """The steps over which a series is valued, unless the config says."""
 
 
@@ -25,7 +25,7 @@ def choose_reach(schema: Schema, episodes: Episodes, rows: Tensor, lags: int | N
     # The length of the run that a typical row is in.
     typical, longest = int(lengths.square().sum() / n), int(lengths.max())
     if schema.series:
-        longest = max(1, min(WINDOW, typical // 8))
+        longest = max(1, min(WINDOW, n // 8, max(typical, SHORTEST_WINDOW)))
     least = Memory(schema, Reach(lags=1, input_lags=1, spans=[], longest=1))
     n_seen, n_inputs = least.widths[0], least.widths[2] + least.n_controls
     budget = min(FEATURES, n // ROWS_PER_FEATURE)
