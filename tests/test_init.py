@@ -74,6 +74,14 @@ def test_odd_names_stay_names_and_timing_is_never_guessed():
     assert [*data.observations, *data.actions] == names
 
 
+@pytest.mark.parametrize("separator", [";", "\t", " "])
+def test_the_header_is_found_above_decimal_commas(separator):
+    rows = [["t", "level", "valve"], *([str(i), f"{i % 7},5", f"{i % 5},25"] for i in range(60))]
+    Path("a.txt").write_text("# Unit 3, made today\n" + "\n".join(map(separator.join, rows)))
+    data, _ = proposed("a.txt", timing="observe_then_act", reward="next_level")
+    assert (data.observations, data.actions["valve"].high) == (["level"], 4.25)
+
+
 SERIES = {"timing": "observe_then_act"}
 REAL = {
     "mimic3_demo/stays_4h.csv": ({}, 1579),

@@ -4,6 +4,7 @@ Row k is at the episode's first time plus k steps. Its readings are the last kno
 and amounts are those of the step that ends there, which is `same_window` timing.
 """
 
+import logging
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -17,6 +18,7 @@ from worldmodel.logs.config import DataConfig
 from worldmodel.logs.table import Sheet, Table, plain
 from worldmodel.logs.timeline import numbered, read_times
 
+log = logging.getLogger(__name__)
 MOST_STEPS, ROUNDING = 20_000_000, 1e-6
 SILENT_STEPS, SILENT_INTERVALS = 5, 20
 """A series has a gap where nothing is logged for this many steps, and usual intervals."""
@@ -155,6 +157,8 @@ def to_steps(table: Table, config: DataConfig, others: list[str]) -> Table:
     )
     step = events.length(is_dated)
 
+    if events.code and (unused := sorted(set(code.unique()) - set(map(plain, names)))):
+        log.info("%s: these codes are not used: %s", table.source, ", ".join(unused[:20]))
     found = {name: _events_of(table, config, name, code) for name in names}
     spanned = np.concatenate([found[name][0] for name in (*config.roles, *config.actions)])
     spanned = spanned[timed[spanned]]

@@ -40,9 +40,21 @@ def _header(rows: list[list[str]], wanted: list[str]) -> int:
     return next((i for i, width in enumerate(widths) if width >= usual), 0)
 
 
-def _cells(line: str) -> list[str]:
-    """Roughly, before the separator is known."""
-    return BETWEEN_CELLS.split(line) if set(line) & set(SEPARATORS) else line.strip("# ").split()
+def _cells(lines: list[str], wanted: list[str]) -> list[list[str]]:
+    """Roughly, before the header is known. With no names to go by, by the steadiest separator."""
+    if wanted:
+        return [
+            BETWEEN_CELLS.split(x) if set(x) & set(SEPARATORS) else x.strip("# ").split()
+            for x in lines
+        ]
+
+    def steadiness(rows: list[list[str]]) -> int:
+        widths = [len(row) for row in rows if len(row) > 1]
+        return widths.count(mode(widths)) if 2 * len(widths) > sum(map(bool, rows)) else 0
+
+    lines = ["" if line.startswith("#") else line for line in lines]
+    ways = [[next(csv.reader([x], delimiter=own), []) for x in lines] for own in SEPARATORS]
+    return max([*ways, [line.split() for line in lines]], key=steadiness)
 
 
 def read_text(path: Path, wanted: list[str]) -> list[Sheet]:
@@ -66,9 +78,7 @@ def _sheet(source: str, raw: bytes, wanted: list[str]) -> Sheet:
 
     lines = re.sub(r"\r+\n?", "\n", content).split("\n", LINES_ABOVE_HEADER + 1)
     top = lines[: LINES_ABOVE_HEADER + 1]
-    above = _header(
-        [[] if line[:1] == "#" and not wanted else _cells(line) for line in top], wanted
-    )
+    above = _header(_cells(top, wanted), wanted)
     names, body = re.sub(r"^# +", "", lines[above]), "\n".join(lines[above + 1 :])
     sniffer, is_spaced = csv.Sniffer(), not set(names) & set(SEPARATORS)
     sniffer.preferred = SEPARATORS
