@@ -10,6 +10,8 @@ from worldmodel import InputError
 from worldmodel.logs.config import DataConfig
 from worldmodel.logs.leaks import refuse_leaks
 from worldmodel.logs.reading import read_logs
+from worldmodel.pipeline import sources
+from worldmodel.pipeline.config import load_config
 
 N, T, rng = 400, 6, np.random.default_rng(0)
 X = (rng.normal(size=(N, 1)) + 0.3 * rng.normal(size=(N, T)).cumsum(1)).ravel()
@@ -82,6 +84,13 @@ def test_a_plant_under_proportional_control_and_the_echo_of_its_valve():
     config = DataConfig(**TANK | {"observations": ["level", "late", "echo"], "reward": "valve"})
     with pytest.raises(InputError, match=r"column 'echo' gives away the action[^;]*$"):
         refuse_leaks(read_logs(config, 0, table), config)
+
+
+def test_a_deterministic_clinician_is_no_leak():
+    config = load_config(
+        "sepsis", {"process": {"name": "sepsis", "episodes": 300}, "data.propensity": None}
+    )
+    assert sources.read(config, config.process.simulate(0)).episodes.n_rows > 300
 
 
 def test_heartsteps(shared):

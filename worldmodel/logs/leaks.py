@@ -19,7 +19,7 @@ from worldmodel.logs.association import (
 )
 from worldmodel.logs.config import DataConfig
 from worldmodel.logs.reading import Logs
-from worldmodel.logs.schema import ActionColumn
+from worldmodel.logs.schema import MOST_LEVELS, ActionColumn
 from worldmodel.logs.table import plain
 
 MOST_ROWS, FEW_LEVELS = 60_000, 5
@@ -127,8 +127,9 @@ class Suspects:
         if is_controlled or not np.isfinite(x).any():
             return False
         # Where an action is seldom changed, the one before is a fair observation.
-        changed = taken != before
-        x, taken = both(x[changed], taken[changed])
+        if explained(before, x) >= explained(taken, x):
+            return False
+        x, taken = both(x, taken)
         levels, count = np.unique(x, return_counts=True)
         if len(levels) < 2:
             return False
@@ -137,7 +138,7 @@ class Suspects:
         if share > (NEARLY_ALL if n_choices <= FEW_LEVELS or len(levels) <= n_choices else EXACT):
             return not self._is_derived(name, column)
         usual = (x == levels[count.argmax()]).astype(float)
-        if len(levels) > n_choices and not column.is_text and usual.mean() > 0.05:
+        if len(levels) > MOST_LEVELS and not column.is_text and usual.mean() > 0.05:
             # A dose behind its bins: one value, and only that, goes with some of the choices.
             return explained(taken, usual) > NEARLY_ALL
         return len(levels) == 2 and self._forces(name, column, action)
