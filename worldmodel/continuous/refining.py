@@ -17,6 +17,8 @@ from worldmodel.training import minimise
 GOOD_ENOUGH, FEWEST_ROWS, FEW_GROUPS = 0.5, 2000, 30
 UPDATES, WINDOW, RUNS, RESTART = 300, 40, 24, 0.3
 BLENDS = (0.25, 0.5, 0.75)
+SURE, MOST_ROWS = -1.0, 8192
+"""A one-step loss, where the linear part alone has 0.5."""
 SHIFT = 0.2
 """How far a step response may move out of its band, as a share of its peak."""
 
@@ -32,6 +34,10 @@ def refine(
     """
     too_short = train.n_rows < FEWEST_ROWS or model.sizes.reach.longest < WINDOW / 2
     if too_short or not validation.following[:, model.numbers].isfinite().any():
+        return False
+    # Where the networks are far surer than any linear model, ARX has nothing to teach them.
+    examples = model.examples(validation, validation.settled(model.warm_up).nonzero()[:MOST_ROWS, 0])
+    if model.dynamics.losses(*examples)[..., : len(model.numbers)].clamp(max=10).mean() < SURE:
         return False
     arx, least = Arx.best(model, train, validation), free_error(model, validation)
     if least < GOOD_ENOUGH * free_error(model, validation, arx):

@@ -33,6 +33,10 @@ class Driven:
         """Take a step. Returns its `reward`, and any other true figures that score a policy."""
         raise NotImplementedError
 
+    def at_effort(self, effort: Tensor) -> Tensor:
+        """The action for an effort from 0 to 1, none of whose range is lost to saturation."""
+        return self.low + (self.high - self.low) * effort
+
     def play(self, drive: Drive) -> Signals:
         """[n, steps] each: what was seen, what was done, and what it earned."""
         rows = []

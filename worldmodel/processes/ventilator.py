@@ -40,6 +40,12 @@ class Breaths(Driven):
         """How many breaths hold each peak, and each new setting, once."""
         return len(PEAKS) * (len(NEW_SETTINGS) ** 2 if lung == "family" else 1)
 
+    def at_effort(self, effort: Tensor) -> Tensor:
+        if self.lung == "delay":
+            return super().at_effort(effort)
+        shut, saturated = 1 + math.tanh(-3.9), 2 / 15
+        return ((shut + effort * (saturated - shut) - 1).atanh() / 0.03 + 130) / 3
+
     def see(self) -> Signals:
         return {"pressure": self.pressure, "target": self.target}
 

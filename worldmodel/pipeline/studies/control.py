@@ -65,11 +65,11 @@ def _optimum(process: ProcessConfig) -> Record:
     plan = torch.nn.ParameterList([torch.full((runs_to_score(process), runs.steps), 0.15).double()])
 
     def play() -> Signals:
-        actions = (runs.high * plan[0]).unbind(1)
+        actions = runs.at_effort(plan[0].clamp(1e-9, 1 - 1e-9)).unbind(1)
         return _runs(process).play(lambda _, step: actions[step])
 
     def loss(_: object) -> Tensor:
-        plan[0].data.clamp_(0, 1)
+        plan[0].data.clamp_(2e-9, 1 - 2e-9)
         played = scored(process, play())
         over = played.get("excess", torch.zeros(())).clamp(min=0)
         return (0.05 * over.square() - played["reward"]).sum()
