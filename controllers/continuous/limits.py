@@ -17,7 +17,7 @@ log = logging.getLogger("worldmodel.controllers")
 AUDITED_STEPS, SCORED_STEPS = 4000, 768
 FIRST_PRICE, HIGHEST_PRICE, RISE, FALL = 0.05, 300.0, 1.6, 0.8
 """Prices are in deviations of a step's reward, for each unit of a step's cost."""
-STRESS = 0.2
+STRESS = 0.25
 """The share by which the noise grows, for each standard error of a constraint's margin."""
 ROUNDING = 1e-3
 """The share of a cost's unit that an episode may exceed a limit by, so that zero can be kept."""

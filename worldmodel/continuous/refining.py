@@ -36,7 +36,9 @@ def refine(
     if too_short or not validation.following[:, model.numbers].isfinite().any():
         return False
     # Where the networks are far surer than any linear model, ARX has nothing to teach them.
-    examples = model.examples(validation, validation.settled(model.warm_up).nonzero()[:MOST_ROWS, 0])
+    examples = model.examples(
+        validation, validation.settled(model.warm_up).nonzero()[:MOST_ROWS, 0]
+    )
     if model.dynamics.losses(*examples)[..., : len(model.numbers)].clamp(max=10).mean() < SURE:
         return False
     arx, least = Arx.best(model, train, validation), free_error(model, validation)

@@ -137,7 +137,11 @@ class FitModel(Stage):
             lesson.regressor.load_state_dict(lesson.best_weights)
         model, train = self.model.eval().requires_grad_(False), self.train_logs
         self._correlate(*self.lessons["dynamics"].validation)
-        model.dynamics.weight += self.doubt
+        # The doubt was drawn for the linear part's errors, most of which the networks may explain.
+        noise = model.dynamics(self.lessons["dynamics"].validation[0]).noise.flatten(0, 1)
+        model.dynamics.weight += self.doubt * (noise.median(0).values / model.dynamics.unit).clamp(
+            max=1
+        )
         self.effects = find_effects(model, train)
         if refine(model, train, self.validation_logs, self.effects):
             self.effects = find_effects(model, train)

@@ -5,6 +5,7 @@ import errno
 import importlib
 import logging
 import sys
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -106,6 +107,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     notes, handler = logging.getLogger("worldmodel"), logging.StreamHandler()
     notes.setLevel(logging.INFO)
     notes.addHandler(handler)
+    # TensorBoard's thread hands a failed write on to this one, which reports it once.
+    hook = threading.excepthook
+    threading.excepthook = lambda failed: None if failed.exc_type is OSError else hook(failed)
     try:
         kept, overrides = split_overrides(sys.argv[1:] if arguments is None else arguments)
         _dispatch(build_parser().parse_args(kept), overrides)
@@ -118,6 +122,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
     finally:
         notes.removeHandler(handler)
+        threading.excepthook = hook
     return 0
 
 
