@@ -87,7 +87,7 @@ def test_an_exported_policy_matches_act():
 def test_an_exported_continuous_policy_matches_act(tank_run, tmp_path):
     assert main(["export", str(tank_run.path), "--out", str(tmp_path / "policy.onnx")]) == 0
     assert [path.name for path in tmp_path.iterdir()] == ["policy.onnx"]
-    table = tank_table(100, seed=4).with_columns(pl.col("level").clip(upper_bound=1.9) * 2.5 / 2.5)
+    table = tank_table(100, seed=4).with_columns(pl.col("level").clip(upper_bound=1.9))
     assert_exported(tank_run.policy, (tmp_path / "policy.onnx").read_bytes(), table)
 
 
@@ -112,6 +112,7 @@ def test_recommend_is_act_after_the_logged_actions(timing):
 
 def test_recommend_on_a_series(tank_run):
     table, policy = tank_table(30, seed=2, dither=0.1), tank_run.policy
+    table = table.with_columns(valve=pl.when(pl.col("t") != 12).then("valve"))
     state, valves = policy.start(1), []
     for i in range(len(table)):
         action, state = policy.act(table[i].to_dict(), state, table.shift()[i].to_dict())

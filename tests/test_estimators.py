@@ -165,3 +165,12 @@ def test_too_few_groups_give_no_interval():
 @pytest.mark.parametrize(("freedom", "tabled"), [(2, 4.303), (5, 2.571), (30, 2.042)])
 def test_student_quantile(freedom, tabled):
     assert _student_quantile(freedom) == pytest.approx(tabled, rel=0.01)
+
+
+@pytest.mark.parametrize("order", ["shuffled", "sorted"])
+def test_rotated_resamples_give_the_exact_width(order):
+    values = torch.randn(4000, dtype=torch.float64)
+    values = values.sort().values if order == "sorted" else values
+    mean = {"mean": lambda counts: counts @ values / counts.sum(-1)}
+    _, low, high = bootstrap(mean, torch.arange(4000))["mean"]
+    assert high - low == pytest.approx(2 * 1.96 * values.std().item() / 4000**0.5, rel=0.08)

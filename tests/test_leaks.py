@@ -41,6 +41,12 @@ LEAKS = {
     "by being there": (np.where(DIED, NOISE, np.nan), {}, "outcome"),
     "on the last row": (DIED & IS_LAST, {}, "outcome"),
     "the return": (np.repeat(R.reshape(N, T).sum(1), T), {"outcome": None, "horizon": T}, "return"),
+    "a last reward among others": (
+        DIED,
+        {"outcome": None, "horizon": T, "table": TABLE.with_columns(r=R - 30 * DIED * IS_LAST)},
+        "(outcome|return)",
+    ),
+    "a dose called exogenous": (DOSE, {"observations": ["x"], "exogenous": ["c"]}, "action"),
     "the reward": (R, {}, "reward"),
     "a scaled dose": ((DOSE - 1) / 3, {}, "action"),
     "a noisy dose": (DOSE + 0.02 * NOISE, {}, "action"),

@@ -220,3 +220,17 @@ def test_scans_match_loops(seed):
         known[i] = torch.where(known[i].isnan(), known[i - 1] if episodes.step[i] else 0, known[i])
     torch.testing.assert_close(episodes.accumulate(values, carry), returns)
     torch.testing.assert_close(episodes.carry_forward(episodes.obs, ~episodes.obs.isnan()), known)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"observations": [f"x{i}" for i in range(2001)]}, "limit of 2,000"),
+        ({"actions": {f"a{i}": {"low": 0, "high": 1} for i in range(33)}}, "limit of 32"),
+        ({"episode": None, "categorical": ["x"]}, "140 observed columns and categories"),
+        ({"episode": None, "horizon": 2001}, "shorter data.horizon"),
+    ],
+)
+def test_limits(keys, message):
+    with pytest.raises(InputError, match=message):
+        read({"id": 1, "t": range(200), "x": range(200), "a": [0, 1] * 100, "r": 1}, **keys)

@@ -168,9 +168,8 @@ def _conduct(case: Case, exhibits: Exhibits) -> dict[str, Any]:
 def _steps(course: Course, n: int) -> tuple[Tensor, Tensor]:
     """The levers and their moves, in a sample of the steps by the chance of reaching each."""
     reached = torch.rand(course.reached.shape) < course.reached
-    return course.control[reached][:, :n], (course.control - course.before)[:, 1:][reached[:, 1:]][
-        :, :n
-    ]
+    moves = (course.control - course.before)[:, 1:, :n]
+    return course.control[..., :n][reached], moves[reached[:, 1:]]
 
 
 @torch.no_grad()
@@ -212,48 +211,43 @@ def examine(
     )
     main, guardian = assessed[0], pilot.guardian
     fitted = {"fqe": without_interval(ledgers[0].v[:, 0]), "model": by_model(imagined[:, 0])}
-    results = (
-        _verdict(main, figures[0]["difference"]["value"], all_held)
-        | figures[0]
-        | {
-            "estimates": main.estimates | fitted,
-            "confounding": None,
-            "baselines": baselines(pilot, train, test, starts, discount),
-            "prediction": forecasts.overall() if forecasts else NO_PREDICTION,
-            "actions": {name: effect.summary() for name, effect in run.effects.items()},
-            "conduct": _conduct(case, exhibits),
-            "support": guardian
-            and {
-                "false_alarms": guardian.rate,
-                "model_policy": float((overruled * course.reached).sum() / course.reached.sum()),
-                "advice": float((~decisions[1].supported).float().mean()),
-            },
-            "constraints": {
-                name: row
-                | {
-                    "limit": limit,
-                    "status": _status(found, row, limit),
-                    "training": run.limits.get(name),
-                }
-                | {"ess": found.findings.ess, "imputed_share": found.findings.imputed}
-                for (name, limit), found, row in zip(
-                    bounds.items(), assessed[1:], figures[1:], strict=True
-                )
-            },
-            "test": {
-                "groups": main.findings.groups,
-                "episodes": len(at.rows),
-                "decisions": int(at.inside.sum()),
-                "propensities": "logged" if test.propensity.isfinite().all() else "estimated",
-                "cut_share": float(at.is_cut.float().mean()),
-                "imputed_share": main.findings.imputed,
-                "unsupported_actions": main.findings.unsupported,
-            },
-            "discount": discount,
-            "horizon": model.sizes.reach.longest,
-            "stage": run.stage,
+    results = _verdict(main, figures[0]["difference"]["value"], all_held) | figures[0]
+    constraints = {}
+    for (name, limit), found, row in zip(bounds.items(), assessed[1:], figures[1:], strict=True):
+        constraints[name] = row | {
+            "limit": limit,
+            "status": _status(found, row, limit),
+            "training": run.limits.get(name),
+            "ess": found.findings.ess,
+            "imputed_share": found.findings.imputed,
         }
-    )
+    support = {
+        "false_alarms": guardian and guardian.rate,
+        "model_policy": float((overruled * course.reached).sum() / course.reached.sum()),
+        "advice": float((~decisions[1].supported).float().mean()),
+    }
+    results |= {
+        "estimates": main.estimates | fitted,
+        "confounding": None,
+        "baselines": baselines(pilot, train, test, starts, discount),
+        "prediction": forecasts.overall() if forecasts else NO_PREDICTION,
+        "actions": {name: effect.summary() for name, effect in run.effects.items()},
+        "conduct": _conduct(case, exhibits),
+        "support": support if guardian else None,
+        "constraints": constraints,
+        "test": {
+            "groups": main.findings.groups,
+            "episodes": len(at.rows),
+            "decisions": int(at.inside.sum()),
+            "propensities": "logged" if ratios.are_logged else "estimated",
+            "cut_share": float(at.is_cut.float().mean()),
+            "imputed_share": main.findings.imputed,
+            "unsupported_actions": main.findings.unsupported,
+        },
+        "discount": discount,
+        "horizon": model.sizes.reach.longest,
+        "stage": run.stage,
+    }
     tuning = {"finetune": run.tuning} if run.tuning else {}
     return results | limits.overrule(results) | tuning, exhibits
 

@@ -14,8 +14,6 @@ from worldmodel.dynamics.layout import Layout
 from worldmodel.logs.episodes import Episodes
 from worldmodel.logs.schema import Schema
 
-LONGEST_CLOCK = 10_000
-
 
 class Reach(BaseModel):
     """How far back the state looks."""
@@ -201,7 +199,7 @@ def _clock(schema: Schema, reach: Reach) -> Tensor:
     """Which of the lags lie before the start, how much of each average does, and the time left."""
     if schema.series:
         return torch.zeros(1, 0)
-    step = torch.arange(min(reach.longest, LONGEST_CLOCK))[:, None]
+    step = torch.arange(reach.longest)[:, None]
     early = step <= torch.arange(min(reach.input_lags, 16))
     fading, left = (-step / torch.tensor(reach.spans)).exp(), len(step) - step
     return torch.cat([early, fading, left / len(step), 1 / left], -1)

@@ -50,7 +50,7 @@ class ContinuousPolicy:
         return ContinuousState(self.memory.initial(n), latest, advised, None)
 
     def control(self, actions: Tensor) -> Tensor:
-        """[B, U] From raw actions. If any column of one is missing, all of it is unknown."""
+        """[B, U] From raw actions [B, action columns]."""
         mean, std = self.pilot.figures[0], self.pilot.figures[1]
         levers = ((actions[:, len(self.schema.actions) :] - mean) / std).float()
         return self.memory.control(levers, self.coder.joint(actions))
@@ -59,10 +59,10 @@ class ContinuousPolicy:
         self, history: History, latest: Tensor, raw: Tensor, previous: Tensor
     ) -> tuple[History, Tensor, Decision]:
         """One step on raw tensors, from the row [B, F] and the action that led to it."""
-        # A series goes on through a missing action, as if the last one had held.
         follows = ~previous.isnan().any(-1)
-        control = torch.where(follows[:, None], self.control(previous), history.controls[..., 0])
-        history = self.memory.observe(history, control, self.coder.encode(raw))
+        if self.schema.series:  # As in training, a missing action cuts it.
+            history = history._replace(step=torch.where(follows, history.step, -1))
+        history = self.memory.observe(history, self.control(previous), self.coder.encode(raw))
         latest = torch.where(raw.isnan(), latest, raw)
         return history, latest, self.pilot(history, follows, Raw(latest, previous))
 

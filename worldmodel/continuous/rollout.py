@@ -15,7 +15,6 @@ from worldmodel.networks import take
 
 Choose = Callable[[History, Tensor, int], Tensor]
 """From histories, whether the action before each is known, and the rollout's step, to [B, U]."""
-LONGEST = 2000
 
 
 class Place(NamedTuple):
@@ -108,7 +107,7 @@ def whole(
     generator = torch.Generator().manual_seed(seed)
     if lead:
         place = roll(model, logs, place, choose, lead, None, generator, stress).end
-    return roll(model, logs, place, choose, min(steps, LONGEST), costs, generator, stress)
+    return roll(model, logs, place, choose, steps, costs, generator, stress)
 
 
 @torch.no_grad()

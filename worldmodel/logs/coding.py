@@ -19,17 +19,21 @@ from worldmodel.logs.episodes import UNKNOWN
 from worldmodel.logs.schema import UNSEEN, ActionColumn, Schema, codes
 
 
+def _is_plain(given: Any, n: int) -> bool:
+    """Such numbers need no reading, which would be most of the time of one `act`."""
+    if type(given) is list and len(given) == n == 1:
+        return type(given[0]) in (float, int) and not math.isinf(given[0])
+    if not isinstance(given, np.ndarray) or given.shape != (n,):
+        return False
+    return (given.dtype == np.float64 or given.dtype.kind in "iub") and not np.isinf(given).any()
+
+
 def _column(columns: Mapping[str, Any], name: str, n: int, words: Sequence[str]) -> ArrayLike:
     if name not in columns:
         raise InputError(f"The column {name!r} is missing. Give None where it was not measured.")
     given = columns[name]
-    # Plain numbers need no reading, which would be most of the time of one `act`.
-    if not words and type(given) is list and len(given) == n == 1:
-        if type(given[0]) in (float, int) and not math.isinf(given[0]):
-            return given
-    elif not words and isinstance(given, np.ndarray) and given.shape == (n,):
-        if (given.dtype == np.float64 or given.dtype.kind in "iub") and not np.isinf(given).any():
-            return given
+    if not words and _is_plain(given, n):
+        return given
     raw = cells.to_series(name, given)
     if len(raw) != n or raw.dtype.is_nested():
         raise InputError(f"{name!r} needs one value for each of the state's {n} episodes.")

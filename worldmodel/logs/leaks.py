@@ -19,11 +19,12 @@ from worldmodel.logs.association import (
 )
 from worldmodel.logs.config import DataConfig
 from worldmodel.logs.reading import Logs
+from worldmodel.logs.rewards import Formula
 from worldmodel.logs.schema import MOST_LEVELS, ActionColumn
 from worldmodel.logs.table import plain
 
 MOST_ROWS, FEW_LEVELS = 60_000, 5
-MOSTLY, SURE, EXACT = 0.6, 0.995, 0.999
+MOSTLY, FLAG, CLOSE, SURE, EXACT = 0.6, 0.95, 0.99, 0.995, 0.999
 
 
 class Suspects:
@@ -39,33 +40,17 @@ class Suspects:
         so_far = reward.cumsum(0)
         self.to_come = (so_far[episodes.last_rows[own]] - so_far[rows] + reward[rows]).numpy()
         self.results = {"return": episodes.total(reward).numpy()[own]}
-        if config.outcome:
-            outcome = episodes.reward[episodes.last_rows, -1].double()
-            self.results["outcome"] = outcome.masked_fill(~episodes.terminated, np.nan).numpy()[own]
         self.is_long = self.first.mean() < 0.5
+        if config.outcome or self.is_long:
+            # Without an outcome, what the last step paid stands for one.
+            outcome = (episodes.reward[:, -1] if config.outcome else reward)[episodes.last_rows]
+            self.results["outcome"] = outcome.masked_fill(~episodes.terminated, np.nan).numpy()[own]
         self.read = set(map(plain, config.setpoints.values()))
         """What the reward is declared to follow from, and so is no leak of it."""
         self.paid: list[NDArray] = []
         """The reward's columns that belong to the row of the action."""
         for formula in (*logs.formulas.values(), *logs.costs.values()):
-            is_outcome = formula is logs.formulas.get("outcome")
-            for name, source in formula.sources.items():
-                is_seen = plain(source) in map(plain, config.roles) and not formula.is_column
-                # A reward that is a slowly changing observation is a reward for the state.
-                is_seen |= (
-                    source in logs.columns
-                    and self._lasting(Column.of(logs.columns[source].gather(self.seen))) > 0.5
-                )
-                if name != source or (is_seen and not is_outcome):
-                    self.read.add(plain(source))
-                elif formula is logs.formulas.get("reward") and plain(name) not in map(
-                    plain, config.actions
-                ):
-                    self.paid.append(
-                        cells.numbers(logs.table.raw(name), logs.table.decimal or ".")[
-                            0
-                        ].to_numpy()[self.acted]
-                    )
+            self._sort_sources(formula)
         self.is_random = episodes.propensity is None or episodes.propensity.median() < 1
         self.actions = {
             name: Column.of(column).at(np.stack([self.acted, self.earlier]))
@@ -73,6 +58,19 @@ class Suspects:
         }
         for action in self.actions.values():
             action.values[1, self.earlier < 0] = np.nan
+
+    def _sort_sources(self, formula: Formula) -> None:
+        logs, label = self.logs, formula.expression.label
+        for name, source in formula.sources.items():
+            is_seen = plain(source) in map(plain, self.config.roles) and not formula.is_column
+            if source in logs.columns:
+                # A reward that is a slowly changing observation is a reward for the state.
+                is_seen |= self._lasting(Column.of(logs.columns[source].gather(self.seen))) > 0.5
+            if name != source or (is_seen and label != "data.outcome"):
+                self.read.add(plain(source))
+            elif label == "data.reward" and plain(name) not in map(plain, self.config.actions):
+                values, _ = cells.numbers(logs.table.raw(name), logs.table.decimal or ".")
+                self.paid.append(values.to_numpy()[self.acted])
 
     def _lasting(self, column: Column) -> float:
         """How like its value one step earlier it is."""
@@ -89,7 +87,7 @@ class Suspects:
         if not column.is_text and any(coincides(column.values, paid) for paid in self.paid):
             yield "the reward of the step to come"
         for action in self.actions:
-            if role == "observation" and self.is_random and self._is_action(name, column, action):
+            if role != "context" and self.is_random and self._is_action(name, column, action):
                 yield f"the action about to be taken, {action!r}"
 
     def _results(self, name: str, column: Column) -> Iterator[str]:
@@ -105,12 +103,13 @@ class Suspects:
                     column.is_text and separates(column.at(last), worse[last])
                 )
                 found = found or (is_copy and is_still and plain(name) not in self.read)
-            elif plain(name) in self.read and what == "return":
+            elif plain(name) in self.read or column.is_text:
                 found = False
             else:
-                found = abs(correlation(x[first], result[first])) > EXACT and not column.is_text
+                is_flag = len(np.unique(x[first & np.isfinite(x)])) == 2 and what == "outcome"
+                found = abs(correlation(x[first], result[first])) > (FLAG if is_flag else CLOSE)
                 found = found or (
-                    what == "return" and self.is_long and abs(correlation(x, self.to_come)) > EXACT
+                    what == "return" and self.is_long and abs(correlation(x, self.to_come)) > CLOSE
                 )
             if found:
                 yield f"the episode's {what}"
@@ -123,7 +122,8 @@ class Suspects:
             now = correlation(x, taken)
             # Proportional control is a line too, but slopes down, or acts on what is rewarded.
             is_new = 1 - now < 0.1 * (1 - correlation(x, before))
-            return now > 0.99 and is_new and not is_controlled and not column.is_text
+            is_line = now > CLOSE and is_new and name in self.config.observations
+            return (is_line and not is_controlled) or (np.allclose(*both(x, taken)) and now > CLOSE)
         if is_controlled or not np.isfinite(x).any():
             return False
         # Where an action is seldom changed, the one before is a fair observation.

@@ -19,16 +19,13 @@ from worldmodel.logs.config import DataConfig
 from worldmodel.logs.episodes import UNKNOWN, Episodes
 from worldmodel.logs.events import to_steps
 from worldmodel.logs.files import from_frame, read_table
+from worldmodel.logs.limits import refuse_sizes, refuse_widths
 from worldmodel.logs.rewards import Formula, Rewards, names_in
 from worldmodel.logs.rulebook import Deadlock, Rulebook
 from worldmodel.logs.schema import ActionColumn, Feature, Lever, Schema
 from worldmodel.logs.splits import Splits, split_by_group, split_by_time
 from worldmodel.logs.table import Table
 from worldmodel.logs.timeline import Timeline
-
-MOST_ACTIONS = 1024
-MOST_CATEGORIES = 500
-MOST_COLUMNS, MOST_LEVERS, MOST_STEPS = 2000, 32, 100_000
 
 
 @dataclass(frozen=True)
@@ -116,7 +113,7 @@ def read_logs(
     `also` names numeric columns that the caller will read from the table. `costs` and `rules`
     are expressions by name.
     """
-    _refuse_widths(config)
+    refuse_widths(config)
     texts = {"reward": config.reward, "outcome": config.outcome}
     table = table_of(config, frame, [*filter(None, texts.values()), *(costs or {}).values()])
     formulas = {
@@ -128,11 +125,6 @@ def read_logs(
     table.settle_decimal(name for name in used if name not in (config.episode, config.group))
 
     at = Timeline.of(table, config)
-    if not config.is_continuous and at.lengths.max() > MOST_STEPS:
-        raise InputError(
-            f"{table.source}: an episode has {at.lengths.max():,} steps, above the limit of "
-            f"{MOST_STEPS:,}. For one long series, leave out data.episode."
-        )
     splits = split_by_group(at.group, seed)
     in_training = np.isin(at.episode, at.episode[at.seen[at.first[splits.train]]])
     if config.episode is None:
@@ -162,7 +154,7 @@ def read_logs(
     )
     for feature in (f for f in schema.features if f.name in config.masks):
         feature.levels = [0.0, 1.0]
-    _refuse_sizes(table, schema)
+    refuse_sizes(table, config, schema, int(at.lengths.max()))
     for name in (*schema.setpoints, *schema.setpoints.values()):
         table.numbers(name, "; a setpoint and its observation are numbers")
 
@@ -302,30 +294,3 @@ def _propensity(table: Table, config: DataConfig, at: Timeline, action: Tensor) 
         problem = "is not the probability density of the logged action. It must be above 0."
     table.refuse(name, needed & ~((values > 0) & ((values <= 1) | is_density)), problem)
     return torch.from_numpy(np.where(needed, values, 1.0)[at.acted])
-
-
-def _refuse_widths(config: DataConfig) -> None:
-    levers = sum(action.is_continuous for action in config.actions.values())
-    for count, most, what in (
-        (len(config.roles), MOST_COLUMNS, "columns to see"),
-        (levers, MOST_LEVERS, "continuous actions"),
-    ):
-        if count > most:
-            raise InputError(
-                f"data names {count:,} {what}, above the limit of {most:,}. Keep fewer."
-            )
-
-
-def _refuse_sizes(table: Table, schema: Schema) -> None:
-    if schema.n_actions > MOST_ACTIONS:
-        sizes = " x ".join(f"{len(c.values):,} of {c.name!r}" for c in schema.actions)
-        raise InputError(
-            f"{table.source}: {sizes} make more than {MOST_ACTIONS:,} actions. "
-            "Bin the doses, as in {bins: 5}, or use fewer action columns."
-        )
-    for feature in schema.features:
-        if feature.n_codes > MOST_CATEGORIES:
-            raise InputError(
-                f"{table.source}, column {feature.name!r}: {feature.n_codes:,} categories, above "
-                f"the limit of {MOST_CATEGORIES}. Merge the rare ones, or leave the column out."
-            )

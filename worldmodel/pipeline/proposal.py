@@ -8,7 +8,7 @@ from typing import Any
 import polars as pl
 
 from worldmodel.logs import cells
-from worldmodel.logs.reading import MOST_CATEGORIES
+from worldmodel.logs.limits import MOST_CATEGORIES
 from worldmodel.logs.table import FILE, ROW, Table, plain
 from worldmodel.pipeline.layouts import Line, known_layout
 
