@@ -149,6 +149,21 @@ def test_every_kind_of_column_goes_through_every_stage(tmp_path):
     assert run.vector_env(3).reset(seed=0)[0].shape[0] == 3
 
 
+@pytest.mark.usefixtures("hasty")
+@pytest.mark.parametrize(
+    ("preset", "size", "low", "high"),
+    [("ventilator", {"episodes": 60}, -1000, -34 * 1.74), ("plant", {"steps": 1200}, 10, 20)],
+)
+def test_a_preset_is_scored_in_its_true_process(tmp_path, preset, size, low, high):
+    steps = {f"{stage}.trainer.max_steps": 1 for stage in ("model", "controller")}
+    config = load_config(preset, steps | {f"process.{key}": n for key, n in size.items()})
+    for stage in ("model", "controller", "evaluate"):
+        run_stages(config, tmp_path, stage)
+    results = worldmodel.load(tmp_path).results
+    assert low < results["true_value"] < high
+    assert results["verdict"] == "inconclusive"
+
+
 def test_a_comparison_has_its_value_and_a_slope():
     x = torch.tensor([-1.0, -0.1, 0.1, 1.0], requires_grad=True)
     for text, sign in [

@@ -31,7 +31,7 @@ def events(rows, stay="a"):
 
 
 def steps(frame, *names, **keys):
-    table = table_of(DataConfig(**KEYS | keys), frame)
+    table = table_of(DataConfig(**KEYS | keys), frame, [])
     return [table.numbers(name).to_list() for name in names]
 
 
@@ -72,6 +72,13 @@ def test_later_events_change_no_earlier_step(rows, others, step):
     one, other = (steps(events(own), "bp", "drip", "bolus") for own in (rows, later + rows))
     assert [column[: step + 1] for column in one] == [column[: step + 1] for column in other]
     assert sum(one[2][1:]) == sum(value for _, code, value in rows if code == "bolus")
+
+
+def test_one_new_patient_need_not_have_every_code():
+    config = DataConfig(**KEYS | {"observations": ["bp", "lactate"]})
+    table = table_of(config, events([(0, "bp", 60), (3, "bp", 70)]))
+    found = [table.numbers(name).to_list() for name in ("bp", "lactate", "drip", "bolus")]
+    assert found == [[60, 60, 70], [None] * 3, [None, 0, 0], [None, 0, 0]]
 
 
 def test_a_historian_export(tmp_path):

@@ -22,7 +22,7 @@ from worldmodel.training import Metrics, Stage
 RESTART, ANYWHERE, TAIL = 0.3, 0.2, 1 / 3
 """The chance that a rollout which could go on starts again; that an episode's starts midway; and
 the share of a cut rollout whose actions are not trained, since their results would be missed."""
-WINDUP = 1e-3
+WINDUP, DEAD_TIMES, LONGEST = 1e-3, 4, 200
 
 
 class Task(NamedTuple):
@@ -35,6 +35,8 @@ class Task(NamedTuple):
     costs: Costs
     held: list[str]
     max_change: dict[str, float]
+    dead_time: float
+    """The steps that the slowest action takes to show in anything."""
 
 
 class Checkpoint(NamedTuple):
@@ -70,6 +72,9 @@ class ContinuousController(Stage):
             Pilot(model, self.actor, task.guard), train, task.validation, task.demands, task.costs
         )
         self.steps = min(self.rollout_length, model.sizes.reach.longest)
+        # An action is trained only if its result arrives within the rollout.
+        most = LONGEST if model.schema.series else min(LONGEST, model.sizes.reach.longest)
+        self.steps = max(self.steps, min(most, round(DEAD_TIMES * task.dead_time)))
         self.is_cut = model.schema.series or self.steps < model.sizes.reach.longest
         # Short episodes are cheap, and need more of them for the same precision.
         self.size = self.rollouts * max(1, 16 // self.steps)

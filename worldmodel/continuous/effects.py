@@ -44,6 +44,11 @@ class Effect(BaseModel):
     responses: dict[str, Response]
     """Empty unless it is learnable."""
 
+    @property
+    def dead_time(self) -> float:
+        """The steps before it shows in any observation."""
+        return min((r.dead_time.value for r in self.responses.values() if r.dead_time), default=0)
+
     def summary(self) -> dict[str, Any]:
         """Without the curves."""
         return self.model_dump(exclude={"responses": {"__all__": {"mean", "low", "high"}}})

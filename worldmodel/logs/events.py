@@ -103,7 +103,7 @@ def _kind(config: DataConfig, name: str) -> str:
 
 
 def _events_of(
-    table: Table, config: DataConfig, name: str, code: pl.Series
+    table: Table, config: DataConfig, name: str, code: pl.Series, partial: bool
 ) -> tuple[NDArray, pl.Series]:
     """The rows of a code or a column, and their values."""
     events = config.events
@@ -113,12 +113,14 @@ def _events_of(
         column = events.value or ""
     elif name in table:
         own, column = cells.text(table.raw(name)).is_not_null().to_numpy(), name
+    elif partial:
+        return np.zeros(0, int), pl.Series(dtype=pl.Float64)
     else:
         known = ", ".join(table.ids(events.code or name).unique().sort()[:40])
         raise InputError(
             f"{table.source}: no code or column {name!r}. The codes are: {known[:600]}."
         )
-    if not own.any():
+    if not own.any() and not partial:
         raise InputError(f"{table.source}, column {name!r}: it has no values. Leave it out.")
     part = table.where(own)
     is_number = _kind(config, name) in ("rate", "amount")
@@ -133,8 +135,11 @@ def _events_of(
     return np.flatnonzero(own), values
 
 
-def to_steps(table: Table, config: DataConfig, others: list[str]) -> Table:
-    """`others` are the names that only the reward, the outcome or a cost reads."""
+def to_steps(table: Table, config: DataConfig, others: list[str], partial: bool) -> Table:
+    """`others` are the names that only the reward, the outcome or a cost reads.
+
+    A `partial` table, such as one patient's, need not have every code.
+    """
     events = config.events
     assert events
     assert config.time
@@ -159,7 +164,7 @@ def to_steps(table: Table, config: DataConfig, others: list[str]) -> Table:
 
     if events.code and (unused := sorted(set(code.unique()) - set(map(plain, names)))):
         log.info("%s: these codes are not used: %s", table.source, ", ".join(unused[:20]))
-    found = {name: _events_of(table, config, name, code) for name in names}
+    found = {name: _events_of(table, config, name, code, partial) for name in names}
     spanned = np.concatenate([found[name][0] for name in (*config.roles, *config.actions)])
     spanned = spanned[timed[spanned]]
     start, end = np.full(episode.max() + 1, np.inf), np.full(episode.max() + 1, -np.inf)

@@ -80,8 +80,11 @@ class Logs:
         return f"{digest.hexdigest()}+{own.hexdigest()}"
 
 
-def table_of(config: DataConfig, frame: Any = None, formulas: Sequence[str] = ()) -> Table:
-    """A row for each step, with the columns that the config and these formulas name."""
+def table_of(config: DataConfig, frame: Any = None, formulas: Sequence[str] | None = None) -> Table:
+    """A row for each step, with the columns that the config and these formulas name.
+
+    Without formulas it is not for training, and so may lack some codes of events.
+    """
     if frame is not None:
         table = from_frame(frame, config.decimal)
     elif config.path is None:
@@ -97,7 +100,12 @@ def table_of(config: DataConfig, frame: Any = None, formulas: Sequence[str] = ()
         return table
     codes = table.ids(config.events.code).unique().to_list() if config.events.code else []
     known = [*codes, *table.sheets[0].header]
-    return to_steps(table, config, [n for f in formulas for n in names_in(f, "data", known)])
+    return to_steps(
+        table,
+        config,
+        [n for f in formulas or () for n in names_in(f, "data", known)],
+        formulas is None,
+    )
 
 
 def read_logs(

@@ -54,6 +54,7 @@ class ContinuousStages(BaseStages):
             self._costs(model, train),
             held=[name for name, effect in run.effects.items() if not effect.learnable],
             max_change=dict(sorted(self.config.move_limits.values(), reverse=True)),
+            dead_time=max(effect.dead_time for effect in run.effects.values()),
         )
         controller.prepare(task)
 

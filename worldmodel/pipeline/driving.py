@@ -51,7 +51,9 @@ def true_value(config: Config, policy: ContinuousPolicy, steps: int) -> dict[str
     same = all(getattr(own, key) == getattr(data, key) for key in ("reward", "outcome", "timing"))
     same = same and set(data.roles) <= set(runs.see()) and set(data.actions) == {runs.action}
     if not (
-        same and policy.schema.levers and steps <= runs.steps - plant.SETTLING * (n == REACTORS)
+        same
+        and policy.schema.levers
+        and steps <= runs.steps - plant.SETTLING * policy.schema.series
     ):
         log.info(
             "No true value: the config's reward, columns or horizon are not the process's own."
