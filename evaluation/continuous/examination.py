@@ -121,7 +121,8 @@ def _verdict(found: Assessment, gain: float, all_held: bool) -> dict[str, Any]:
     if all_held:
         reason = (
             "No action moved enough, apart from feedback, for its effect to be learned, so the "
-            "controller copies logged practice. Logs with deliberate steps would help."
+            "controller only copies logged practice, and not exactly: keep the present one. Logs "
+            "with deliberate steps would help."
         )
         return {"verdict": "inconclusive", "reasons": [reason]}
     if found.is_weighed:
