@@ -1,15 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
+MARKS := not slow
 # A second run gets a folder of its own, so that the first is kept.
 OUT ?= runs/sepsis$(if $(wildcard runs/sepsis),-$(shell date +%Y%m%d-%H%M%S))
 
-.PHONY: run test lint pytest install
+.PHONY: run test test-all lint pytest install
 
 run: .venv/installed
 	$(BIN)/worldmodel run sepsis --out $(OUT)
 
 test: .venv/installed-dev
 	$(MAKE) --jobs 2 lint pytest
+
+test-all:
+	$(MAKE) test MARKS=
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -18,16 +22,16 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 pytest: .venv/installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup -m "$(MARKS)"
 
 install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --requirement constraints.txt
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	$(BIN)/pip install --quiet --no-compile --requirement constraints.txt
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable .
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev,icu-sepsis]"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev,icu-sepsis]"
 	touch $@

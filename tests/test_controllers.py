@@ -88,6 +88,7 @@ def test_controllers_find_an_optimum_that_needs_memory(clinic_run, tmp_path, nam
 
 
 @pytest.mark.usefixtures("undrawn")
+@pytest.mark.usefixtures("hasty")
 def test_behaviour_cloning_is_practice_and_a_run_skips_its_fine_tuning(clinic_run, tmp_path):
     folder = shutil.copytree(
         clinic_run.path,

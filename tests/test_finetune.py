@@ -145,6 +145,7 @@ def blind(clinic_run, tmp_path_factory):
     return planner.module
 
 
+@pytest.mark.slow
 def test_the_value_gradient_alone_repairs_a_model_that_is_blind_to_actions(blind, tmp_path):
     """With the likelihood off, only the gradient through the planner can teach what drugs do."""
     controller = copy.deepcopy(blind)
@@ -217,6 +218,7 @@ def test_before_and_after_are_reported_and_both_splits_are_logged(clinic_run):
 
 
 @pytest.mark.usefixtures("undrawn")
+@pytest.mark.slow
 def test_a_small_model_is_fitted_again_on_the_columns_that_matter(tmp_path):
     """One dose heals each kind of wound, a step later. Thirty other columns crowd that out."""
     rng, n = np.random.default_rng(0), 5000

@@ -145,6 +145,7 @@ def test_open_bandit_gives_the_known_figures(shared, tmp_path):
 
 
 @pytest.mark.usefixtures("undrawn", "hasty")
+@pytest.mark.slow
 def test_heartsteps_send_probability_is_found(shared, tmp_path):
     """Prompts were sent to 60% of the people who were available, and to no others."""
     data = {

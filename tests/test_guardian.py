@@ -78,7 +78,8 @@ def test_act_keeps_to_support_and_the_false_alarm_rate_holds(logs, kind, tmp_pat
     advice, state = policy.act(seen, policy.start(6))
     assert state.supported.tolist() == [True, True, False, False, False, False]
     assert advice["a"][:2].tolist() == [2, 1]
-    practice = policy.model.situation(state.history).practice
+    with torch.no_grad():
+        practice = policy.model.situation(state.history).practice
     torch.testing.assert_close(state.probabilities[2:], practice[2:])
     assert state.keep([1, 2]).supported.tolist() == [True, False]
 
