@@ -28,10 +28,10 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --requirement constraints.txt
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable .
+	$(BIN)/pip install --quiet --requirement constraints.txt
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev,icu-sepsis]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev,icu-sepsis]"
 	touch $@

@@ -25,7 +25,7 @@ from worldmodel.simulator import Simulator
 NAMES = [f"x{i}" for i in range(COLUMNS)]
 DATA = {"episode": "id", "timing": "observe_then_act", "observations": NAMES, "reward": "r"}
 DATA |= {"actions": {"a": "categorical"}, "horizon": LENGTH}
-LARGE = {"width": 176, "memory": 96}
+LARGE = {"width": 198, "memory": 96}
 """About as many trained weights as the peer's model."""
 
 

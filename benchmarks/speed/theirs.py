@@ -80,7 +80,7 @@ def recurrent():
 
 
 def _mbrl():
-    """5 members of 4 x 200: 775,000 weights."""
+    """5 members of 4 x 200: 772,000 weights."""
     from mbrl import models
 
     network = models.GaussianMLP(
