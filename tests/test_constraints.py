@@ -179,7 +179,9 @@ def drugs_given(policy):
     return counting.total, value
 
 
-@pytest.mark.parametrize("name", ["DoubleDQN", "CQL", pytest.param("CPO", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "name", ["DoubleDQN", *(pytest.param(name, marks=pytest.mark.slow) for name in ("CQL", "CPO"))]
+)
 @pytest.mark.usefixtures("undrawn")
 def test_controllers_spend_a_budget_where_it_pays(clinic_run, tmp_path, name):
     """With d drugs an episode, the best value is 0.1 + 0.7 d."""

@@ -80,7 +80,9 @@ def planned(run, tmp_path, section, table):
     return model, fitting.module, train
 
 
-@pytest.mark.parametrize("name", ["PolicyGradient", "CQL", "IQL"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("PolicyGradient", marks=pytest.mark.slow), "CQL", "IQL"]
+)
 def test_controllers_find_an_optimum_that_needs_memory(clinic_run, tmp_path, name):
     section = {"class_path": name, "trainer": {"max_epochs": 5}}
     model, controller, _ = planned(clinic_run, tmp_path, section, clinic_table())

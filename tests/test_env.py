@@ -46,7 +46,7 @@ def test_a_deployed_policy_earns_its_true_value_in_the_env(clinic_run):
     assert total == pytest.approx(clinic_value(policy), abs=0.06)
 
 
-@pytest.mark.parametrize("n", [1, 64])
+@pytest.mark.parametrize("n", [pytest.param(1, marks=pytest.mark.slow), 64])
 def test_stable_baselines_learns_in_the_env(clinic_run, n):
     """Without memory, resting throughout is worth 0.1, and the best is 0.4."""
     env = clinic_run.env() if n == 1 else clinic_run.sb3_env(n)

@@ -41,6 +41,7 @@ def with_policy(table):
 
 
 @pytest.mark.usefixtures("undrawn")
+@pytest.mark.slow
 def test_columns_and_a_function_are_judged_alike_on_every_episode(tmp_path):
     config, table = {"discount": 1.0, "data": CLINIC, **QUICK}, with_policy(clinic_table(2000))
     run = worldmodel.run(config | COLUMNS, table, out=tmp_path / "a")
