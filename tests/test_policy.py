@@ -64,6 +64,7 @@ def test_advice_uses_memory_and_the_users_words(clinic_run):
         (PATIENTS | {"level": np.ones((2, 3))}, None, "each of the state's 2 episodes"),
         (PATIENTS | {"level": ["high", 2]}, None, "'high' is not a finite number"),
         (PATIENTS, {"drug": ["red", "green"]}, "'green' is not an action"),
+        (PATIENTS, {"drug": [None, "green"]}, "'green' is not an action"),
     ],
 )
 def test_bad_observations_are_refused(clinic_run, observation, taken, message):

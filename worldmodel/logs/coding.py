@@ -105,7 +105,7 @@ class Coder:
                 for i in np.flatnonzero(~np.isin(own, _numbers(column)) & ~np.isnan(own))[:1]:
                     shown, known = np.asarray(taken[column.name]).tolist(), column.labels[:20]
                     raise InputError(
-                        f"{column.name!r}: {np.atleast_1d(shown)[i].item()!r} is not an action. "
+                        f"{column.name!r}: {np.atleast_1d(shown).item(i)!r} is not an action. "
                         f"Use {', '.join(known)}."
                     )
         return torch.from_numpy(np.array(values).T)
