@@ -10,6 +10,7 @@ from torch import Tensor
 
 from evaluation.costs import CostModel
 from worldmodel.beliefs import Beliefs
+from worldmodel.devices import seeded
 from worldmodel.dynamics.model import WorldModel
 from worldmodel.networks import Situation
 from worldmodel.rollout import spread_starts, visits, whole_episode
@@ -88,7 +89,7 @@ class Audit:
         The situations that it meets are added to `seen`.
         """
         totals, departure = torch.zeros(len(points), len(self.names)), torch.zeros(len(points))
-        luck = torch.Generator().manual_seed(0)
+        luck = seeded(0)
         for visit in visits(
             self.model, lambda at, _: policy(at), self.train, points, self.steps, generator=luck
         ):

@@ -12,7 +12,7 @@ from controllers.lagrangian import Lagrangian
 from controllers.transition import Transition
 from controllers.validation import gain_by_step, mean_and_error, restraint
 from worldmodel.beliefs import Beliefs
-from worldmodel.dynamics.model import WorldModel
+from worldmodel.dynamics.model import WorldModel, default_width
 from worldmodel.networks import ActionValues, pick
 from worldmodel.rule import Rule
 from worldmodel.simulator import Simulator
@@ -37,9 +37,9 @@ class BaseController(Stage):
     demands = Demands()
     """Set before `prepare`."""
 
-    def __init__(self, width: int, caution: float, learning_rate: float) -> None:
+    def __init__(self, width: int | None, caution: float, learning_rate: float) -> None:
         super().__init__(learning_rate, weight_decay=0.01)
-        self.width, self.caution = width, caution
+        self.width, self.caution = width or 0, caution
         self.checkpoints: list[dict[str, Tensor]] = []
 
     def actor(self) -> ActionValues:
@@ -48,7 +48,7 @@ class BaseController(Stage):
 
     def prepare(self, model: WorldModel, train: Beliefs, validation: Beliefs) -> None:
         episodes, n_actions = train.episodes, model.schema.n_actions
-        self.validation = validation
+        self.validation, self.width = validation, self.width or default_width(model.schema)
         self.critic = ActionValues(
             model.encoder.belief_size,
             model.sizes.prototypes,
@@ -95,6 +95,7 @@ class BaseController(Stage):
     def whole_loss(self) -> tuple[Tensor, Metrics]:
         self.updates += 1
         self.steer()
+        self.agree_on(self.rule)
         (loss, metrics), lagrangian = self.loss(), self.lagrangian
         if lagrangian.targets:
             loss = loss + lagrangian.loss(self.latest_imagined(), list(lagrangian.targets))

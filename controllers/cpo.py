@@ -45,7 +45,10 @@ def constrained_step(gram: Tensor, excess: Tensor, radius: float) -> Tensor:
     For a given step along g, the multipliers come from Hildreth's sweeps, and bisection finds the
     longest that fits. Where no x meets the limits, this gives the paper's recovery step.
     """
-    products, limits = gram.double().numpy() + 1e-30 * np.eye(len(gram)), excess.numpy()
+    products, limits = (
+        gram.double().numpy(force=True) + 1e-30 * np.eye(len(gram)),
+        excess.numpy(force=True),
+    )
 
     def projected(rate: float) -> tuple[NDArray, float]:
         weights = rate * np.eye(len(gram))[0]

@@ -1,6 +1,5 @@
 """The `finetune` stage: change the world model so that the policy planned in it does better."""
 
-from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -83,7 +82,12 @@ class FineTune(Stage):
         self.simulator, train = imagination.simulator, imagination.logs
         self.dynamics = self.simulator.model.dynamics
         self.updates_per_epoch = controller.updates_per_epoch
-        self.batches = Shuffled(_numbered(train.episodes), self.batch_rows)
+        self.batches = Shuffled(
+            train.episodes.numbered(),
+            self.share_of(self.batch_rows),
+            exact=True,
+            among=self.shard(torch.arange(len(train.episodes))),
+        )
 
         self.trust = controller.rule.trust.clone()
         self.infeasible = controller.lagrangian.infeasible
@@ -91,7 +95,7 @@ class FineTune(Stage):
         controller.unsettle()
         self.objectives = objectives_for(self.objective, self.ess_penalty, controller, notes)
         self.monitored = [
-            next(Shuffled(_numbered(objective.logs.episodes), MONITORED_ROWS))
+            next(Shuffled(objective.logs.episodes.numbered(), MONITORED_ROWS))
             for objective in self.objectives
         ]
         q, policy = controller.read(train)
@@ -211,8 +215,3 @@ class FineTune(Stage):
         ]
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, list(factors))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
-
-
-def _numbered(episodes: Episodes) -> Episodes:
-    """The episodes, with each row's own index as its source."""
-    return replace(episodes, source=torch.arange(episodes.n_rows))

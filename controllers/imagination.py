@@ -7,7 +7,7 @@ from torch import Tensor
 
 from controllers.transition import Transition
 from worldmodel.beliefs import Beliefs
-from worldmodel.networks import Situation, combine, put, quantile, take
+from worldmodel.networks import Situation, combine, quantile, renew, take
 from worldmodel.simulator import Simulator
 
 IN_STEP = 0.85
@@ -62,9 +62,8 @@ class Imagination:
 
         Charging the disagreement itself would reward ending an episode early, however badly.
         """
-        both = torch.cat([action, self.choose(self.situation.practice)])
-        ensemble = self.simulator.model.ensemble
-        own, usual = ensemble.disagreement(self.state.belief.repeat(2, 1), both).chunk(2)
+        both = torch.stack([action, self.choose(self.situation.practice)])
+        own, usual = self.simulator.model.ensemble.disagreement(self.state.belief, both)
         return own - usual
 
     @torch.no_grad()
@@ -73,7 +72,9 @@ class Imagination:
         # Exogenous columns follow the logged episode, and hold still once it runs out.
         row = self.row + ~episodes.is_last[self.row]
         luck = combine(twice, model.dynamics.observation.luck(len(self.parted)))
-        step = self.simulator.imagine(self.state, action, episodes.obs[row], luck=luck)
+        step = self.simulator.imagine(
+            self.state, action, episodes.obs.index_select(0, row), luck=luck
+        )
         goes_on = (1 - step.end) * (step.state.step < (model.schema.horizon or torch.inf))
         carry = logs.discount * goes_on
         lasts = goes_on.view(-1, 2).amin(1) * (1 - 1 / self.mean_length)
@@ -88,9 +89,8 @@ class Imagination:
             reward = reward - self.pessimism * self.doubt(action)
         self.latest = Transition(self.situation, action, reward, carry, after, restart)
 
-        replaced = restart.nonzero()[:, 0]
-        fresh = twice(torch.randint(episodes.n_rows, (len(replaced) // 2,)))
-        self.row = row.index_copy(0, replaced, fresh)
-        self.state = put(step.state, replaced, take(logs.state, fresh))
-        self.situation = put(after, replaced, take(logs.situation, fresh))
+        fresh = torch.randint(episodes.n_rows, lasts.shape)
+        self.row = torch.where(restart, twice(fresh), row)
+        self.state = renew(step.state, restart, take(logs.state, fresh))
+        self.situation = renew(after, restart, take(logs.situation, fresh))
         return self.latest

@@ -26,7 +26,7 @@ class LoggedController(BaseController):
 
     def __init__(
         self,
-        width: PositiveInt = 128,
+        width: PositiveInt | None = None,
         batch_size: PositiveInt = 1024,
         caution: PositiveFloat = 1.0,
         learning_rate: PositiveFloat = 2e-3,
@@ -37,14 +37,17 @@ class LoggedController(BaseController):
     def prepare(self, model: WorldModel, train: Beliefs, validation: Beliefs) -> None:
         super().prepare(model, train, validation)
         self.critic.table.requires_grad_(False)  # Too few logged steps fall in each cell.
-        self.logs, self.rows = train, train.episodes.acted.nonzero()[:, 0]
+        self.logs, self.rows = train, self.shard(train.episodes.acted.nonzero()[:, 0])
 
     def penalty(self, batch: Transition, q: Tensor) -> Tensor:
         raise NotImplementedError
 
     def loss(self) -> tuple[Tensor, Metrics]:
         self.track_critic()
-        logs, rows = self.logs, self.rows[torch.randint(len(self.rows), (self.batch_size,))]
+        logs, rows = (
+            self.logs,
+            self.rows[torch.randint(len(self.rows), (self.share_of(self.batch_size),))],
+        )
         batch = Transition(
             take(logs.situation, rows),
             logs.episodes.action[rows],

@@ -24,7 +24,7 @@ class Controller(BaseController):
 
     def __init__(
         self,
-        width: int,
+        width: int | None,
         population: int,
         rollout_length: float,
         caution: float,
@@ -36,8 +36,9 @@ class Controller(BaseController):
 
     def prepare(self, model: WorldModel, train: Beliefs, validation: Beliefs) -> None:
         super().prepare(model, train, validation)
+        size = self.share_of(self.population)
         self.imagination = Imagination(
-            Simulator(model), train, self.population, self.rollout_length, self.pessimism
+            Simulator(model), train, size, self.rollout_length, self.pessimism
         )
         self.noise = mlp(model.encoder.belief_size, 32, 1)
         self.variances = torch.ones(2)

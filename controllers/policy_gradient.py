@@ -33,7 +33,7 @@ class PolicyGradient(Controller):
 
     def __init__(
         self,
-        width: PositiveInt = 128,
+        width: PositiveInt | None = None,
         population: PositiveInt = 320,
         unroll: PositiveInt = 2,
         rollout_length: PositiveFloat = 10.0,

@@ -35,10 +35,11 @@ class Replay:
         """n pairs of steps, their places, and importance weights that average 1."""
         priority = self.priority[: self.filled]
         # The floor bounds the weights, and keeps every step in reach.
-        priority = priority + 0.25 * priority.mean() + 1e-12
-        index = torch.multinomial(priority, n, replacement=True)
+        priority = priority + (0.25 * priority.mean() + 1e-12)
+        total = priority.cumsum(0)
+        index = torch.searchsorted(total, torch.rand(n) * total[-1])
         batch = combine(lambda part: part.index_select(0, index).flatten(0, 1), self.store)
-        return batch, index, priority.mean() / priority[index]
+        return batch, index, total[-1] / self.filled / priority[index]
 
     def note_errors(self, index: Tensor, errors: Tensor) -> None:
         self.priority[index] = errors.detach().abs() ** self.exponent

@@ -60,25 +60,23 @@ class Augmented:
         return counterfactual.augmented_behaviour(evidence.behaviour, action, self.shares, kind)
 
     def _terms(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """[E, T] each: the logged action's ratio, and the weighted sum of these annotations."""
+        """[N] each: the logged action's ratio, and the weighted sum of these annotations."""
         evidence, episodes = self.evidence, self.evidence.episodes
         policy, action = evidence.policy[: episodes.n_rows].double(), episodes.action.clamp(min=0)
         own, total = counterfactual.step_terms(policy, self.behaviour, self.shares, action, values)
-        return (
-            episodes.pad(torch.where(evidence.followed, own, 1.0), 1.0),
-            episodes.pad(total * evidence.followed),
-        )
+        return torch.where(evidence.followed, own, 1.0), total * evidence.followed
 
     def returns(self, handed_back: bool = False) -> Tensor:
         """[E] Their mean is C-PDIS. With `handed_back`, logged practice follows a cut log."""
         x = self.evidence.trajectories(handed_back, limited=False)
         ratio, annotated = self._terms(self._values(True) if handed_back else self.values)
-        return counterfactual.c_pdis_returns(ratio, x.reward, annotated, x.discount)
+        return counterfactual.c_pdis_returns(ratio, x.reward, annotated, x.discount, x.ragged)
 
     @cached_property
     def weights(self) -> Tensor:
         """[E] They average 1 unless the chance of each annotation was misjudged."""
-        return counterfactual.c_pdis_weights(*self._terms(self.values.isfinite().double()))
+        ratios = self._terms(self.values.isfinite().double())
+        return counterfactual.c_pdis_weights(*ratios, self.evidence.spans)
 
     def normalised(self, counts: Tensor | None = None) -> Tensor:
         """C-PDIS with each step's weights divided by their total."""

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from evaluation.estimators import Trajectories, effective_size, weighted_mean
+from evaluation.estimators import Trajectories
 from evaluation.evidence import Evidence
 
 
@@ -12,8 +12,8 @@ def rewarded_size(x: Trajectories) -> float:
 
     The whole-episode size understates the evidence when most episodes are decided early.
     """
-    stake = x.discounts * weighted_mean(x.reward.abs(), x.relative_weight, None).nan_to_num()
-    sizes = effective_size(x.relative_weight)
+    stake = x.discounts * x.weights.mean(x.reward.abs()).nan_to_num()
+    sizes = x.weights.sizes()
     return float(sizes @ stake / stake.sum() if stake.any() else sizes[-1])
 
 
@@ -23,9 +23,7 @@ def unsupported_actions(evidence: Evidence, x: Trajectories, behaviour: Tensor) 
     # So rare that the held-out episodes hold about ten such choices, or fewer.
     rare = min(max(10 / episodes.n_rows, 1e-3), 0.1 / behaviour.shape[1])
     extra = (evidence.policy[: episodes.n_rows] - behaviour).clamp(min=0) * (behaviour < rare)
-    chance = episodes.pad(extra.sum(-1) * evidence.followed)
-    reaching = torch.nn.functional.pad(x.relative_weight[:, :-1], (1, 0), value=1.0)
-    return float(weighted_mean(chance, reaching, None).nan_to_num() @ x.discounts)
+    return float(x.reaching.mean(extra.sum(-1) * evidence.followed).nan_to_num() @ x.discounts)
 
 
 def weight_drift(x: Trajectories) -> float:
@@ -33,7 +31,7 @@ def weight_drift(x: Trajectories) -> float:
 
     With the right propensities a ratio averages at most 1, so a positive figure shows wrong ones.
     """
-    excess = (x.log_ratio.exp() - 1) @ x.discounts
+    excess = x.spans.total(x.log_ratio.exp() - 1, x.discount)
     return float(excess.mean() - 3 * excess.std(correction=0) / len(excess) ** 0.5)
 
 

@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from evaluation.estimators import Trajectories, weighted_mean
+from evaluation.estimators import Trajectories
 
 
 def overturning_strength(x: Trajectories, propensity: Tensor, margin: float) -> float | None:
@@ -12,14 +12,13 @@ def overturning_strength(x: Trajectories, propensity: Tensor, margin: float) -> 
 
     In the marginal sensitivity model (Tan, 2006), something unrecorded changes the odds of each
     logged action by at most a factor G. A step's weight can then be off by a factor between
-    p + (1 - p) / G and p + (1 - p) G, for its propensity p [B, T]. The worst case shrinks the
+    p + (1 - p) / G and p + (1 - p) G, for its propensity p. The worst case shrinks the
     steps that went better than expected and inflates the rest. It is taken at every step, but
     to first order: the effect of one step's error on later weights is left out.
     """
     exposed = (1 - propensity) * x.surprise
     good, bad = (
-        float(weighted_mean(part.clamp(min=0), x.relative_weight, None) @ x.discounts)
-        for part in (exposed, -exposed)
+        float(x.weights.mean(part.clamp(min=0)) @ x.discounts) for part in (exposed, -exposed)
     )
     # Solve good * (1 - 1 / G) + bad * (G - 1) = margin.
     linear = bad - good + margin

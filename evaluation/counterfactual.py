@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from evaluation.estimators import Trajectories, weighted_mean
+from evaluation.estimators import Trajectories
+from evaluation.spans import Spans
 from worldmodel.networks import pick
 
 
@@ -61,20 +62,26 @@ def step_terms(
     return pick(ratio, action), (ratio * annotations.nan_to_num()).sum(-1)
 
 
-def c_pdis_returns(ratio: Tensor, reward: Tensor, annotated: Tensor, discount: float) -> Tensor:
+def c_pdis_returns(
+    ratio: Tensor, reward: Tensor, annotated: Tensor, discount: float, ragged: Spans | None = None
+) -> Tensor:
     """[B] v[0] of v[t] = ratio * (reward + discount * v[t + 1]) + annotated. C-PDIS is its mean.
 
-    Tensors are [B, T], padded with ratio 1 and zeros. Without annotations this is PDIS; with
-    every action annotated it is C*-PDIS; with one step it is C-IS.
+    Tensors are `ragged` [N], or else [B, T] and padded with ratio 1 and zeros. Without annotations
+    this is PDIS; with every action annotated it is C*-PDIS; with one step it is C-IS.
     """
-    weight = ratio.cumprod(dim=1)
-    steps = weight * reward + F.pad(weight[:, :-1], (1, 0), value=1.0) * annotated
-    return steps @ discount ** torch.arange(reward.shape[1], dtype=reward.dtype)
+    spans = ragged or Spans.padded(ratio)
+    # A ratio of zero is kept out of the logarithm, where it would have no gradient.
+    weight = spans.cumsum(ratio.clamp(min=torch.finfo(ratio.dtype).tiny).log()).exp()
+    return spans.total(weight * reward + spans.before(weight, 1) * annotated, discount)
 
 
-def c_pdis_weights(ratio: Tensor, annotated_ratio: Tensor) -> Tensor:
-    """[B] Each episode's total weight, from the sum [B, T] of its annotated actions' ratios."""
-    return c_pdis_returns(ratio, torch.zeros_like(ratio), annotated_ratio, 1.0) + ratio.prod(dim=1)
+def c_pdis_weights(ratio: Tensor, annotated_ratio: Tensor, ragged: Spans | None = None) -> Tensor:
+    """[B] Each episode's total weight, from each step's sum of its annotated actions' ratios."""
+    spans = ragged or Spans.padded(ratio)
+    return c_pdis_returns(
+        ratio, 1 - spans.after(torch.ones_like(ratio)), annotated_ratio, 1.0, spans
+    )
 
 
 def weighted_c_pdis(
@@ -85,11 +92,9 @@ def weighted_c_pdis(
     The weight that reaches a step is divided between the logged actions and the annotations, and
     only the first part goes on. Without annotations this is CWPDIS; with all of them, C*-PDIS.
     """
-    reaching, ratio = F.pad(x.relative_weight[:, :-1], (1, 0), value=1.0), x.log_ratio.exp()
-    goes_on, leaves, earned = (
-        weighted_mean(part, reaching, counts)
-        for part in (ratio, annotated_ratio, ratio * x.reward + annotated)
-    )
+    ratio, mean = x.log_ratio.exp(), x.reaching.mean
+    goes_on, leaves = mean(ratio, counts, fill=1.0), mean(annotated_ratio, counts)
+    earned = mean(ratio * x.reward + annotated, counts)
     total = goes_on + leaves
     reach = F.pad((goes_on / total).cumprod(-1)[..., :-1], (1, 0), value=1.0)
     return (reach * earned / total) @ x.discounts

@@ -6,24 +6,13 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from evaluation.estimators import Trajectories, effective_size
+from evaluation.estimators import Trajectories
+from evaluation.spans import Spans, StepWeights
 from worldmodel.beliefs import Beliefs
-from worldmodel.errors import InputError
 from worldmodel.logs.episodes import Episodes
 from worldmodel.networks import pick
 
 FEWEST_FOLLOWERS = 5
-MOST_CELLS = 30_000_000
-"""Episodes times the longest episode's steps. The estimators work on padded tensors."""
-
-
-def refuse_if_too_ragged(episodes: Episodes) -> None:
-    longest = int(episodes.lengths.max())
-    if len(episodes) * longest > MOST_CELLS:
-        raise InputError(
-            f"There are {len(episodes):,} episodes to evaluate, of up to {longest:,} steps. "
-            f"Evaluation takes at most {MOST_CELLS:,} for their product: set a data.horizon."
-        )
 
 
 @dataclass(frozen=True)
@@ -44,6 +33,10 @@ class Evidence:
         return self.logs.episodes
 
     @cached_property
+    def spans(self) -> Spans:
+        return Spans(self.episodes.lengths)
+
+    @cached_property
     def value(self) -> Tensor:
         return (self.policy * self.q).sum(-1).double()
 
@@ -54,9 +47,7 @@ class Evidence:
     @cached_property
     def _gaps(self) -> Tensor:
         """[N] How many of the episode's actions are missing, up to and including this row."""
-        missing = ~self.episodes.acted
-        so_far = missing.cumsum(0)
-        return so_far - (so_far - missing.long())[self.episodes.first_rows][self.episodes.episode]
+        return self.spans.cumsum((~self.episodes.acted).long())
 
     @cached_property
     def followed(self) -> Tensor:
@@ -99,10 +90,10 @@ class Evidence:
 
         Ratios are capped at 1 for this count, so that one large weight does not hide the rest.
         """
-        running = self.episodes.pad(self.followed, False)
-        agreement = self.episodes.pad(self._log_ratio.clamp(max=0)).cumsum(1)
-        followers = effective_size(agreement.masked_fill(~running, -torch.inf).softmax(0))
-        lost = (followers < FEWEST_FOLLOWERS) & (followers < running.sum(0) / 2)
+        spans, running = self.spans, self.spans.step.bincount(self.followed.double())
+        agreement = spans.cumsum(self._log_ratio.clamp(max=0))
+        followers = StepWeights(spans, agreement.masked_fill(~self.followed, -torch.inf)).sizes()
+        lost = (followers < FEWEST_FOLLOWERS) & (followers < running / 2)
         return int(lost.nonzero()[0]) if lost.any() else None
 
     def trajectories(self, handed_back: bool = False, limited: bool = True) -> Trajectories:
@@ -118,13 +109,14 @@ class Evidence:
             stops = stops & (episodes.step <= limit) | counted & (episodes.step == limit)
             counted = counted & (episodes.step < limit)
 
-        def pad(followed: Tensor, at_stop: Tensor) -> Tensor:
-            return episodes.pad(torch.where(counted, followed, at_stop * stops))
+        def each(followed: Tensor, at_stop: Tensor) -> Tensor:
+            return torch.where(counted, followed, at_stop * stops)
 
         return Trajectories(
-            log_ratio=episodes.pad(self._log_ratio.masked_fill(~counted, 0)),
-            reward=pad(self._with_remainder(later), later[: episodes.n_rows]),
-            q=pad(self.logs.logged(self.q).double(), own),
-            v=pad(own, own),
+            log_ratio=self._log_ratio.masked_fill(~counted, 0),
+            reward=each(self._with_remainder(later), later[: episodes.n_rows]),
+            q=each(self.logs.logged(self.q).double(), own),
+            v=each(own, own),
             discount=self.logs.discount,
+            ragged=self.spans,
         )

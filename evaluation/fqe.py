@@ -1,19 +1,22 @@
 """Fitted Q evaluation on beliefs: policies' action values, learned from logged steps."""
 
 import copy
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from worldmodel.beliefs import Beliefs
-from worldmodel.networks import ActionValues, Situation, mlp, take, zeroed
+from worldmodel.networks import ActionValues, Situation, join, mlp, take, zeroed
 from worldmodel.progress import track
-from worldmodel.training import adamw, require_finite, warm_then_cool
+from worldmodel.training import minimise, require_finite
 
 BATCH_ROWS = 512
 WIDTH = 96
 REFINING_ROUNDS = 8
+FEWEST_EPISODES = 200
+"""In each part of large logs."""
 
 
 class FreshValues(nn.Module):
@@ -60,44 +63,54 @@ class Examples(NamedTuple):
     weight: Tensor
 
 
+@torch.no_grad()
+def _examples(
+    q: Values, logs: Beliefs, policies: list[Tensor], index: Tensor, trace: float
+) -> Examples:
+    """Retrace targets for the steps of these episodes."""
+    part, points = logs.part(index)
+    episodes, chances = part.episodes, [policy.index_select(0, points) for policy in policies]
+    pairs = zip(part.apply(q).unbind(1), chances, strict=True)
+    target = torch.stack([part.targets(*pair, trace) for pair in pairs], 1)
+    # Errors count most at the actions that the policies take.
+    ratios = torch.stack([part.logged(p) for p in chances]) / part.propensity.clamp(min=1e-8)
+    weight = (0.25 + ratios.clamp(max=5).mean(0)) * episodes.acted
+    share = episodes.n_rows / logs.episodes.n_rows
+    return Examples(episodes.source, episodes.action.clamp(min=0), target, weight / share)
+
+
 def fit_q(
     q: Values, logs: Beliefs, policies: list[Tensor], extra: Examples | None = None
 ) -> Values:
     """Regress q on Retrace targets for policies [N + E, A], made anew each round.
 
     A round carries rewards back only as far as the logs follow a policy, which may be one step.
+    Large logs take turns, in parts of about as many steps as a round draws.
     With `extra` examples, q is taken as fitted already and is only refined.
     """
     episodes, rounds = logs.episodes, q.ROUNDS if extra is None else REFINING_ROUNDS
-    # Errors count most at the actions that the policies take.
-    ratios = torch.stack([logs.logged(p) for p in policies]) / logs.propensity.clamp(min=1e-8)
-    weight = (0.25 + ratios.clamp(max=5).mean(0)) * episodes.acted
-    row, action = torch.arange(episodes.n_rows), episodes.action.clamp(min=0)
-    if extra is not None:
-        row, action = torch.cat([row, extra.row]), torch.cat([action, extra.action])
-        weight = torch.cat([weight, extra.weight])
-    chance = weight.double().cumsum(0)
     updates = min(q.MOST_UPDATES, 20 + episodes.n_rows // BATCH_ROWS)
-    optimizer = adamw(q.parameters(), q.LEARNING_RATE, q.WEIGHT_DECAY)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda i: warm_then_cool(i / (rounds * updates))
-    )
-    for done in track(range(rounds), "values", leave=False):
-        with torch.no_grad():
+    n_parts = min(episodes.n_rows // (updates * BATCH_ROWS), len(episodes) // FEWEST_EPISODES)
+    parts = torch.randperm(len(episodes)).chunk(max(1, n_parts))
+
+    def batches() -> Iterator[Examples]:
+        for done in track(range(rounds), "values", leave=False):
             # Long traces first, for their reach; then shorter ones, for less noise.
-            trace, now = 1 - 0.4 * done / (rounds - 1), logs.apply(q).unbind(1)
-            targets = [logs.targets(*pair, trace) for pair in zip(now, policies, strict=True)]
-            target = torch.cat(
-                [torch.stack(targets, 1), *([] if extra is None else [extra.target])]
-            )
-        points = torch.rand(updates, BATCH_ROWS, dtype=torch.float64) * chance[-1]
-        with torch.enable_grad():
-            for batch in torch.searchsorted(chance, points):
-                index = action[batch, None, None].expand(-1, len(policies), 1)
-                guess = q(take(logs.situation, row[batch])).gather(2, index)[..., 0]
-                optimizer.zero_grad()
-                ((guess - target[batch]) / logs.scale).square().mean().backward()
-                optimizer.step()
-                schedule.step()
+            trace = 1 - 0.4 * done / (rounds - 1)
+            examples = _examples(q, logs, policies, parts[done % len(parts)], trace)
+            examples = examples if extra is None else join(examples, extra)
+            chance = examples.weight.double().cumsum(0)
+            points = torch.rand(updates, BATCH_ROWS, dtype=torch.float64) * chance[-1]
+            yield from (take(examples, batch) for batch in torch.searchsorted(chance, points))
+
+    def loss(batch: Examples) -> Tensor:
+        index = batch.action[:, None, None].expand(-1, len(policies), 1)
+        guess = q(take(logs.situation, batch.row)).gather(2, index)[..., 0]
+        return ((guess - batch.target) / logs.scale).square().mean()
+
+    drawn = batches()
+    minimise(
+        lambda _: loss(next(drawn)), range(rounds * updates), q, q.LEARNING_RATE, q.WEIGHT_DECAY
+    )
     require_finite(q.parameters(), "A fitted action value")
     return q

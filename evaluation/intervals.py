@@ -7,9 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from worldmodel.devices import seeded
+
 Statistic = Callable[[Tensor], Tensor]
 """From how often each episode is drawn [..., B] to an estimate [...]."""
-FEWEST_GROUPS, GROUPS_PER_TURN, CHUNK_CELLS = 5, 200, 2_000_000
+FEWEST_GROUPS, GROUPS_PER_TURN = 5, 200
+CHUNK_CELLS, MOST_AT_ONCE = 2_000_000, 250
 
 
 class Interval(NamedTuple):
@@ -52,10 +55,12 @@ def bootstrap(
     freedom count the groups that really carry it (Satterthwaite's approximation).
     """
     distinct, member = group.unique(return_inverse=True)
-    n, generator = len(distinct), torch.Generator().manual_seed(seed)
+    n, generator = len(distinct), seeded(seed)
     is_own_group = member.equal(torch.arange(len(member)))
     draws: dict[str, list[Tensor]] = {name: [] for name in statistics}
-    for counts in _resampled(n, resamples, max(1, CHUNK_CELLS // len(group)), generator):
+    for counts in _resampled(
+        n, resamples, min(MOST_AT_ONCE, max(1, CHUNK_CELLS // len(group))), generator
+    ):
         counts = counts if is_own_group else counts[:, member]
         for name, statistic in statistics.items():
             draws[name].append(statistic(counts))

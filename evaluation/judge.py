@@ -78,7 +78,7 @@ def _counterfactual(evidence: Evidence, notes: Notes, x: Trajectories) -> Method
 
 
 def _whole_size(x: Trajectories) -> float:
-    return float(effective_size(x.relative_weight[:, -1]))
+    return float(effective_size(x.final_weight))
 
 
 def _assess(
@@ -182,7 +182,7 @@ def judge(
     verdict, reasons = decide(findings)
     strength = None
     if verdict == "better" and findings.difference.low is not None:
-        propensity = episodes.pad(pick(evidence.behaviour, episodes.action), 1.0)
+        propensity = pick(evidence.behaviour, episodes.action)
         strength = overturning_strength(primary.x, propensity, findings.difference.low)
     return {
         "verdict": verdict,

@@ -2,9 +2,10 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
+from evaluation.spans import Spans
 from worldmodel.beliefs import Beliefs
+from worldmodel.devices import seeded
 from worldmodel.networks import pick
 
 
@@ -16,14 +17,14 @@ def log_need(logs: Beliefs, policy: Tensor, behaviour: Tensor) -> Tensor:
     episodes = logs.episodes
     policy = policy[: episodes.n_rows].double()
     ratio = pick(policy, episodes.action).log() - pick(behaviour, episodes.action).log()
-    weight = episodes.pad(ratio.masked_fill(~episodes.acted, -torch.inf)).cumsum(1)
-    before = F.pad(weight, (1, 0))[episodes.episode, episodes.step]
+    spans = Spans(episodes.lengths)
+    before = spans.before(spans.cumsum(ratio.masked_fill(~episodes.acted, -torch.inf)), 0)
     reach = before + episodes.step * torch.tensor(logs.discount).log()
     # A logged propensity belongs to the logged action, and would give that action away.
     usual = behaviour if episodes.propensity is None else logs.practice[: episodes.n_rows].double()
     need = 2 * (reach[:, None] + policy.log()) + (1 / usual.clamp(1e-6, 1 - 1e-6) - 1).log()
     # Without ties, the requests are exactly the pairs above one threshold.
-    jitter = torch.rand(need.shape, dtype=need.dtype, generator=torch.Generator().manual_seed(0))
+    jitter = torch.rand(need.shape, dtype=need.dtype, generator=seeded(0))
     return (need + 1e-3 * jitter).masked_fill(~episodes.acted[:, None], -torch.inf)
 
 

@@ -6,12 +6,9 @@ from hypothesis import settings
 from matplotlib.figure import Figure
 from plants import TANK, tank_table
 from torch.utils.tensorboard import SummaryWriter
-from toys import CLINIC, clinic_table
+from toys import CLINIC, clinic_table, hurry
 
 import worldmodel
-from controllers import lagrangian
-from evaluation import fqe
-from worldmodel.dynamics import finishing
 from worldmodel.pipeline import truth
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40)
@@ -46,13 +43,7 @@ def undrawn(monkeypatch):
 
 @pytest.fixture
 def hasty(monkeypatch):
-    """The fits inside a stage are cut short too, for tests of plumbing and not of values."""
-    for values in (fqe.FreshValues, fqe.CriticValues):
-        monkeypatch.setattr(values, "ROUNDS", 2)
-    monkeypatch.setattr(finishing, "MEMBER_UPDATES", 5)
-    monkeypatch.setattr(lagrangian, "TRIALS", 1)
-    monkeypatch.setattr("evaluation.continuous.values.MOST_UPDATES", 10)
-    monkeypatch.setattr("worldmodel.continuous.refining.UPDATES", 2)
+    hurry(monkeypatch)
 
 
 @pytest.fixture

@@ -38,7 +38,7 @@ def test_the_polynomial_set_of_degree_one_is_the_smallest_ellipse():
     assert score(torch.zeros(1, 2)).item() == pytest.approx(math.log(3), abs=1e-3)
 
 
-def ring(n=4000):
+def ring(n=12_000):
     """Two rows an episode, near a circle. Action 2 is taken only on its right."""
     rng = np.random.default_rng(0)
     angle, radius = rng.uniform(0, 2 * np.pi, 2 * n), rng.normal(10, 0.5, 2 * n)
@@ -71,8 +71,8 @@ def guarded(logs, **keys):
 def test_act_keeps_to_support_and_the_false_alarm_rate_holds(logs, kind, tmp_path):
     policy, test = guarded(logs, kind=kind), logs.split("test")
     guardian, known = policy.model.guard.guardian, policy.model.encoder(test).known
-    # 800 steps set the threshold and 1,600 test it, which leaves a standard error of 0.006.
-    assert (~pick(guardian(known), test.action)).float().mean() == pytest.approx(0.02, abs=0.013)
+    # 2,400 steps set the threshold and 4,800 test it, which leaves a standard error of 0.0035.
+    assert (~pick(guardian(known), test.action)).float().mean() == pytest.approx(0.02, abs=0.011)
 
     seen = {"x": [10, -10, 0, 40, 10, None], "y": [0] * 6, "grade": [0, 1, 0, 1, 7, 0]}
     advice, state = policy.act(seen, policy.start(6))

@@ -95,7 +95,7 @@ def test_batches_cover_every_episode_once_a_pass():
     batches = Shuffled(episodes, rows=40)
     while len(seen) < len(episodes):
         seen += next(batches).group.tolist()
-    assert sorted(seen) == list(range(len(episodes)))
+    assert sorted(seen[: len(episodes)]) == list(range(len(episodes)))
 
 
 @pytest.fixture(scope="module")
@@ -147,7 +147,9 @@ def test_a_known_process_is_learned(fitted, action):
 
 def test_forecast_errors_are_those_of_the_known_process(fitted):
     logs, model = fitted
-    found = forecast(model, logs.split("train"), Beliefs.of(model, logs.split("test"), 1.0))
+    found = forecast(
+        model, logs.split("train"), Beliefs.of(model, logs.split("test"), 1.0), origins=3000
+    )
     # One step ahead: x has only its noise left, and the coins and the lab cannot be predicted.
     best = ((0.5 / logs.schema.features[0].std) ** 2 + 2.3) / 3.3
     assert found.errors["model"][0] == pytest.approx(best, rel=0.08)

@@ -1,4 +1,7 @@
-"""Releases 0.1.0 to 0.4.0 wrote the folders, from `table()`. Their reports are left out."""
+"""Releases 0.1.0 to 0.4.0 wrote the folders from `table()`, and 0.5.0 writes the same as 0.4.0.
+
+Release 0.5.0 wrote `format_3`, from `tank_table(300)`. The reports are left out.
+"""
 
 import shutil
 from pathlib import Path
@@ -6,6 +9,7 @@ from pathlib import Path
 import polars as pl
 import pytest
 import torch
+from plants import tank_table
 from toys import clinic_table
 
 import worldmodel
@@ -89,3 +93,14 @@ def test_an_old_interrupted_run_carries_on(old, tmp_path):
     run = worldmodel.load(folder)
     assert (run.stage, run.results["test"]["reads"]) == ("finetune", 2)
     assert run.results["logged"] == pytest.approx(worldmodel.load(old).results["logged"])
+
+
+@pytest.mark.usefixtures("undrawn", "hasty")
+def test_an_old_continuous_run_acts_as_it_did_and_carries_on(tmp_path):
+    old, table = Path(__file__).with_name("format_3"), tank_table(300)
+    advice = worldmodel.load(old).recommend(table)["valve"][-4:].to_list()
+    assert advice == pytest.approx([0.157384, -0.057341, 0.233400, -0.112391], abs=1e-5)
+    unfinished = shutil.ignore_patterns("finetune", "re*")
+    folder = shutil.copytree(old, tmp_path / "run", ignore=unfinished)
+    run = worldmodel.run(folder / "config.yaml", table, out=folder)
+    assert (run.stage, run.results["test"]["reads"]) == ("finetune", 2)

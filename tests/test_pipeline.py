@@ -149,7 +149,9 @@ def test_a_folder_of_the_users_own_is_never_replaced(capsys):
         ("--controller.class_path=Nothing", "Nothing"),
         ("--finetune.trainer.max_epochs=0", "1 or more"),
         ("--model.width=-1", "width"),
-        ("--model.trainer.devices=2", "one CPU process"),
+        ("--model.trainer.strategy=ddp_spawn", "only strategy"),
+        ("--controller.trainer.precision=bf16-mixed", "remove trainer.precision"),
+        ("--trainer.devices=two", "trainer.devices"),
         ("--data.actions.drug={low:0}", "data.actions.drug"),
         ("--constraints.a=1", "constraints.a holds keys and values: cost, limit, margin."),
         (

@@ -64,6 +64,20 @@ def clinic_value(policy, n=4000):
     return value + 0.1 + 0.8 * helped.mean()
 
 
+def hurry(monkeypatch):
+    """The fits inside a stage are cut short too, for tests of plumbing and not of values."""
+    for name, value in {
+        "evaluation.fqe.FreshValues.ROUNDS": 2,
+        "evaluation.fqe.CriticValues.ROUNDS": 2,
+        "evaluation.continuous.values.MOST_UPDATES": 10,
+        "worldmodel.dynamics.finishing.MEMBER_UPDATES": 5,
+        "worldmodel.continuous.refining.UPDATES": 2,
+        "controllers.lagrangian.TRIALS": 1,
+        "controllers.tuning.relevance.UPDATES": 5,
+    }.items():
+        monkeypatch.setattr(name, value)
+
+
 BASIC = {
     "episode": "id",
     "time": "t",

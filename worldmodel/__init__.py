@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from worldmodel.continuous.saved import ContinuousRun
     from worldmodel.saved import Run
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 __all__ = ["InputError", "TrainingError", "load", "run"]
 
 

@@ -12,7 +12,7 @@ from worldmodel.dynamics.model import WorldModel
 from worldmodel.logs.batches import CHUNK_ROWS, in_order
 from worldmodel.logs.episodes import Episodes
 from worldmodel.logs.rulebook import Review
-from worldmodel.networks import Situation, join, pick, put, take
+from worldmodel.networks import Situation, combine, pick, put, take
 from worldmodel.simulator import Simulator
 
 
@@ -40,21 +40,27 @@ class Beliefs:
     def of(cls, model: WorldModel, episodes: Episodes, discount: float) -> "Beliefs":
         horizon = model.schema.horizon
         episodes = episodes.within(horizon)
-        parts = [_encode(model, chunk) for chunk in in_order(episodes)]
-        rows, finals, rewards, reviews = zip(*parts, strict=True)
-        state = join(*rows, *finals)
-        situations = [*map(model.situation, rows, reviews), *map(model.situation, finals)]
-        # The belief and the cell are the state's own, and are not copied.
-        _, _, *rest = zip(*situations, strict=True)
+        n, size = episodes.n_rows, episodes.n_rows + len(episodes)
+
+        def empty(part: Tensor) -> Tensor:
+            return part.new_empty(size, *part.shape[1:])
+
+        # Filled in place, since joining the chunks would hold each twice.
+        none = model.encoder.initial(0)
+        state, at = combine(empty, none), combine(empty, model.situation(none))
+        situation, rewards = at._replace(belief=state.belief, cell=state.cell), []
+        starts = [0, n]
+        for chunk in in_order(episodes):
+            rows, finals, reward, review = _encode(model, chunk)
+            for i, (own, found) in enumerate([(rows, review), (finals, None)]):
+                place = slice(starts[i], starts[i] + len(own.step))
+                parts = *own, *model.situation(own, found)
+                for whole, part in zip((*state, *situation), parts, strict=True):
+                    whole[place] = part
+                starts[i] = place.stop
+            rewards.append(reward)
         goes_on = ~episodes.ends & (episodes.step + 1 < (horizon or torch.inf))
-        return cls(
-            episodes,
-            state,
-            Situation(state.belief, state.cell, *map(torch.cat, rest)),
-            torch.cat(rewards),
-            goes_on,
-            discount,
-        )
+        return cls(episodes, state, situation, torch.cat(rewards), goes_on, discount)
 
     @property
     def practice(self) -> Tensor:
@@ -102,6 +108,14 @@ class Beliefs:
         episodes = replace(self.episodes, reward=self.episodes.cost[:, [cost]])
         return replace(self, episodes=episodes, reward=filled[:, cost], discount=1.0)
 
+    def part(self, index: Tensor) -> tuple["Beliefs", Tensor]:
+        """Some of the episodes, without their states, and where their points are among these."""
+        episodes = self.episodes.numbered().select(index)
+        rows, state = episodes.source, take(self.state, index[:0])
+        points = torch.cat([rows, self.episodes.n_rows + index])
+        own = state, take(self.situation, points), self.reward[rows], self.goes_on[rows]
+        return Beliefs(episodes, *own, self.discount), points
+
     def apply(self, head: Callable[[Situation], Tensor]) -> Tensor:
         """A head's output at every point, in chunks that bound its memory."""
         chunks = zip(*(part.split(CHUNK_ROWS) for part in self.situation), strict=True)
@@ -141,6 +155,5 @@ def _encode(model: WorldModel, episodes: Episodes) -> tuple[State, State, Tensor
         terms = model.dynamics.reward.means(model.dynamics(state, episodes.action).reward)
         guess = torch.where(episodes.ends[:, None], terms[:, 1], terms[:, 0])
         reward = torch.where(reward.isnan(), guess, reward)
-    lawful, familiar = episodes.lawful, episodes.familiar
-    review = None if lawful is None or familiar is None else Review(lawful, familiar)
+    review = None if episodes.familiar is None else Review(episodes.lawful, episodes.familiar)
     return state, final, reward.sum(-1), review

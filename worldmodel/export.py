@@ -67,13 +67,12 @@ def to_onnx(policy: Policy | ContinuousPolicy) -> bytes:
         import onnxscript  # noqa: F401
 
     step, schema = Step(policy).eval(), policy.schema
-    if isinstance(policy, Policy):
-        policy.rule.freeze()
     # An example of one row would fix the batch size at one.
     widths = (len(schema.features),), (len(schema.controls),), (sum(step.sizes),), ()
     example = tuple(torch.zeros(7, *width, dtype=torch.float64) for width in widths)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        step(*example)
         program = torch.onnx.export(
             step,
             example,

@@ -6,7 +6,10 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from worldmodel.devices import CPU, moved, on
+
 Batch = TypeVar("Batch", bound=tuple[Any, ...])
+SUMMED_ROWS = 4096
 NEVER = -1e30
 """The logit of a forbidden action. Unlike minus infinity, it can be multiplied by zero."""
 
@@ -45,17 +48,28 @@ def quantile(probabilities: Tensor, share: Tensor) -> Tensor:
     return index.squeeze(-1).clamp(max=cumulative.shape[-1] - 1)
 
 
+def scattered(n: int, dimensions: int) -> Tensor:
+    """[n, dimensions] Fixed points that cover the unit cube evenly."""
+    with on(CPU):
+        points = torch.quasirandom.SobolEngine(dimensions).draw(n)
+    return moved(points)
+
+
 def in_chunks(function: Callable[[Tensor], Tensor], rows: Tensor, size: int) -> Tensor:
     """A function of rows, in parts that fit the cache. An exported graph has no such loop."""
-    if torch.compiler.is_exporting() or len(rows) <= size:
+    if torch.compiler.is_exporting() or len(rows) <= (size := size * (1 if rows.is_cpu else 16)):
         return function(rows)
     return torch.cat([function(part) for part in rows.split(size)])
 
 
 def ridge(inputs: Tensor, targets: Tensor, penalty: float = 1.0) -> Tensor:
     """[I, O] The coefficients of ridge regression, from rows [N, I] and [N, O]."""
-    gram = inputs.double().T @ inputs.double() + penalty * torch.eye(inputs.shape[1])
-    return torch.linalg.solve(gram, inputs.double().T @ targets.double()).float()
+    size = inputs.shape[1]
+    sums = torch.zeros(size, size + targets.shape[1], dtype=torch.float64)
+    for x, y in zip(inputs.split(SUMMED_ROWS), targets.split(SUMMED_ROWS), strict=True):
+        both = torch.cat([x, y], 1).double()
+        sums.addmm_(both[:, :size].T, both)
+    return torch.linalg.solve(sums[:, :size] + penalty * torch.eye(size), sums[:, size:]).float()
 
 
 def only_allowed(chances: Tensor, practice: Tensor) -> Tensor:
@@ -81,6 +95,16 @@ def take(batch: Batch, index: Tensor) -> Batch:
 def put(batch: Batch, index: Tensor, other: Batch) -> Batch:
     """A copy of a batch, with the rows at these indices replaced by `other`."""
     return combine(lambda old, new: old.index_copy(0, index, new), batch, other)
+
+
+def renew(batch: Batch, replaced: Tensor, fresh: Batch) -> Batch:
+    """With the rows of `fresh` where `replaced` [B]. Counting those would stall a device.
+
+    If `fresh` has fewer rows, each serves as many neighbours.
+    """
+    each, both = torch.arange(len(replaced)), join(batch, fresh)
+    n_fresh = len(both[-1]) - len(each)
+    return take(both, torch.where(replaced, len(each) + each * n_fresh // len(each), each))
 
 
 def join(*batches: Batch) -> Batch:
@@ -145,4 +169,4 @@ class ActionValues(nn.Module):
         hidden = self.body(at.belief)
         advantage = self.advantage(hidden) + self.table.index_select(0, at.cell)
         advantage = advantage - (at.practice * advantage).sum(-1, keepdim=True)
-        return self.centre + self.scale * (self.value(hidden) + advantage)
+        return torch.addcmul(self.centre, self.value(hidden) + advantage, self.scale)

@@ -10,9 +10,12 @@ from worldmodel.beliefs import Beliefs
 from worldmodel.dynamics.encoder import State
 from worldmodel.dynamics.model import WorldModel
 from worldmodel.networks import Situation, sample, take
+from worldmodel.products import products
 from worldmodel.simulator import Imagined, Simulator
 
 LONGEST = 2000
+MANY = 4096
+"""Rollouts enough to repay preparing for a new shape of product."""
 Choose = Callable[[Situation, Tensor], Tensor]
 """From the running rollouts' situations and indices to their probabilities [B, A]."""
 
@@ -56,19 +59,21 @@ def visits(
     Each also stops with chance 1 - discount, which has the mean of discounting and ends sooner.
     """
     episodes, simulator = logs.episodes, Simulator(model)
-    state, at = take(logs.state, point), take(logs.situation, point)
+    at: Situation | None = take(logs.situation, point)
+    state = take(logs.state, point)
     row = torch.cat([torch.arange(episodes.n_rows), episodes.last_rows])[point]
     alive = torch.arange(len(point))
     while True:
         row = row + ~episodes.is_last[row]
-        action = sample(chances := choose(at, alive), generator)
-        step = simulator.imagine(state, action, episodes.obs[row], generator)
+        with products(repeated=len(alive) >= MANY):
+            at = model.situation(state) if at is None else at
+            action = sample(chances := choose(at, alive), generator)
+            step = simulator.imagine(state, action, episodes.obs[row], generator)
         yield Visit(alive, state, at, chances, action, step)
         lasts = torch.rand(len(alive), generator=generator) < discount * (1 - step.end)
         if not len(going := (lasts & (step.state.step < most_steps)).nonzero()[:, 0]):
             return
-        state, alive, row = take(step.state, going), alive[going], row[going]
-        at = model.situation(state)
+        state, at, alive, row = take(step.state, going), None, alive[going], row[going]
 
 
 def imagined_returns(model: WorldModel, choose: Choose, logs: Beliefs, row: Tensor) -> Tensor:

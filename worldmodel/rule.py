@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from worldmodel.memo import Memo
 from worldmodel.networks import NEVER, ActionValues, Situation
 
 TOLL = 0.5
@@ -48,7 +49,6 @@ class Rule(nn.Module):
     """[action columns] True for those left to practice, since they showed no effect."""
     price: Tensor
     """[C] The Lagrange multiplier of each of `costs`."""
-    frozen: tuple[list[int], list[int]] | None = None
 
     def __init__(
         self,
@@ -66,21 +66,16 @@ class Rule(nn.Module):
         self.register_buffer("left", torch.zeros(len(action_shape), dtype=torch.bool))
         self.costs = nn.ModuleList(costs)
         self.register_buffer("price", torch.zeros(len(costs)))
+        self.memo = Memo[tuple[list[int], ...]]()
 
     def forward(self, at: Situation) -> Tensor:
         """[B, A] Action probabilities."""
-        return self.tilt(self.values(at), at).exp()
+        return self._logits(self.values(at), at).softmax(-1)
 
-    def _fixed(self) -> tuple[list[int], list[int]]:
+    def _fixed(self) -> tuple[list[int], ...]:
         """The columns that are left to practice, and the costs that have a price."""
-        return self.frozen or (
-            self.left.nonzero()[:, 0].tolist(),
-            self.price.nonzero()[:, 0].tolist(),
-        )
-
-    def freeze(self) -> None:
-        """Training is over, so nothing need depend on the values of tensors, as export requires."""
-        self.frozen = self._fixed()
+        both = self.left, self.price
+        return self.memo(lambda: tuple(part.nonzero()[:, 0].tolist() for part in both), *both)
 
     @torch.no_grad()
     def charge(self, at: Situation) -> Tensor:
@@ -90,21 +85,24 @@ class Rule(nn.Module):
 
     def tilt(self, q: Tensor, at: Situation, soften: float = 1.0) -> Tensor:
         """[B, A] Log-probabilities given action values q, at `soften` times the temperature."""
+        return self._logits(q, at, soften).log_softmax(-1)
+
+    def _logits(self, q: Tensor, at: Situation, soften: float = 1.0) -> Tensor:
         practice, trust = at.practice.clamp(min=1e-12), self.trust
         left, priced = self._fixed()
         q, usual = average_out(q, practice, self.action_shape, left)
         if priced:
             trust = trust.clamp(min=LEAST_TRUST)
             q = (self.trust * q - self.charge(at)) / trust
-        vouched = at.lawful & at.supported
-        departs = vouched.any(-1, keepdim=True) & (trust > 0)
-        is_open = at.lawful & (at.supported | ~departs)
+        # Masks are numbers here, since a CPU multiplies several times faster than it selects.
+        lawful, vouched = at.lawful.float(), (at.lawful & at.supported).float()
+        departs = vouched.amax(-1, keepdim=True) * (trust > 0)
+        is_open = torch.lerp(lawful, vouched, departs)
         among = practice * is_open
         advantage = q - (among * q).sum(-1, keepdim=True) / among.sum(-1, keepdim=True)
-        support = 1 / (1 + (self.rare / usual).square())
+        ahead, rarity = advantage.relu(), usual.reciprocal()
         # Committing to an action gives its importance ratio a variance of 1 / usual - 1.
-        toll = TOLL * self.temperature * (1 / usual - 1)
-        gain = advantage - torch.minimum(TOLL_SHARE * advantage, toll)
-        credited = torch.where(advantage > 0, gain * support, advantage)
-        scores = credited * (departs * trust / (soften * self.temperature))
-        return (practice.log() + scores).masked_fill(~is_open, NEVER).log_softmax(-1)
+        gain = ahead - torch.minimum(TOLL_SHARE * ahead, (TOLL * self.temperature) * (rarity - 1))
+        credited = torch.addcdiv(advantage - ahead, gain, (self.rare * rarity).square() + 1)
+        sharpness = departs * (trust / (soften * self.temperature))
+        return torch.addcmul(practice.log(), credited, sharpness).add(1 - is_open, alpha=NEVER)

@@ -16,7 +16,8 @@ from worldmodel.logs.cells import to_series
 from worldmodel.logs.config import DataConfig
 from worldmodel.logs.histories import Histories
 from worldmodel.logs.schema import Schema
-from worldmodel.logs.table import FILE, plain
+from worldmodel.logs.sheets import plain
+from worldmodel.logs.table import FILE
 from worldmodel.policy import Policy
 from worldmodel.storage import read_json, reading
 

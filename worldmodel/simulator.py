@@ -62,8 +62,8 @@ class Simulator:
         """
         encoder, dynamics = self.model.encoder, self.model.dynamics
         hidden, logits, reward_logits = dynamics(state, action)
-        end, reward = dynamics.reward.expected(reward_logits)
-        terms = dynamics.reward.means(reward_logits)
+        end, terms = dynamics.reward.end_chance(reward_logits), dynamics.reward.means(reward_logits)
+        rewards = terms.sum(-1)
         shares = logits.softmax(-1)
         luck = luck or dynamics.observation.luck(len(end), generator)
         row, drawn = dynamics.observation.draw(hidden, shares, dynamics.own(state.known), luck)
@@ -74,4 +74,12 @@ class Simulator:
                 *(torch.cat([a, b[:, a.shape[1] :]], -1) for a, b in zip(row, given, strict=True))
             )
         after = encoder.observe(state, action, row)
-        return Imagined(after, reward, end, terms.sum(-1), shares, drawn, terms[:, 1, -1])
+        return Imagined(
+            after,
+            rewards[:, 0].lerp(rewards[:, 1], end),
+            end,
+            rewards,
+            shares,
+            drawn,
+            terms[:, 1, -1],
+        )

@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
+from worldmodel.devices import moved
 from worldmodel.errors import InputError
 from worldmodel.guardian import Guard, Guardian, coordinates
 from worldmodel.logs.rulebook import Rulebook
@@ -56,7 +57,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def write_weights(path: Path, module: nn.Module) -> None:
     path.write_bytes(
-        save({name: t.clone().contiguous() for name, t in module.state_dict().items()})
+        save({name: t.cpu().clone().contiguous() for name, t in module.state_dict().items()})
     )
 
 
@@ -87,7 +88,7 @@ def load_guard(folder: Path, schema: Schema) -> Guard:
     if described is None:
         return Guard(rulebook)
     with reading(path := folder / "guardian.safetensors"):
-        score = SCORES[described["kind"]](**load_file(path))
+        score = SCORES[described["kind"]](**moved(load_file(path)))
         return Guard(
             rulebook,
             Guardian(coordinates(schema), score, described["threshold"], described["rate"]),

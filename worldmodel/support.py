@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from worldmodel.dynamics.prototypes import find_prototypes, nearest
+from worldmodel.memo import Memo
 
 MOST_CENTRES, ROWS_TO_CLUSTER = 1024, 100_000
 MOST_MONOMIALS, MOST_COEFFICIENTS = 130, 500_000
@@ -39,6 +40,7 @@ class Score(nn.Module):
         super().__init__()
         for name, values in buffers.items():
             self.register_buffer(name, values)
+        self.memo = Memo[tuple[Tensor, ...]]()
 
 
 class Density(Score):
@@ -61,10 +63,16 @@ class Density(Score):
         return cls(centres=centres, shares=counts / len(points), bandwidth=torch.tensor(bandwidth))
 
     def forward(self, points: Tensor) -> Tensor:
-        exponent = squared_distances(points, self.centres).mul_(-0.5 / self.bandwidth**2)
+        def terms() -> tuple[Tensor, Tensor, Tensor]:
+            rate = -0.5 / math.log(2) / self.bandwidth**2  # Powers of 2 are the faster.
+            return rate, rate * self.centres.square().sum(-1), -2 * rate * self.centres.T
+
+        rate, offsets, slopes = self.memo(terms, self.centres, self.bandwidth)
+        exponent = torch.addmm(offsets, points, slopes)
         top = exponent.detach().amax(-1, keepdim=True)
         # The floor keeps the products above the subnormal numbers, which are very slow.
-        return top + (exponent.sub_(top).clamp_(min=-60).exp_() @ self.shares).log()
+        total = exponent.sub_(top).clamp_(min=-60 / math.log(2)).exp2_() @ self.shares
+        return total.log() + math.log(2) * (top + rate * points.square().sum(-1, keepdim=True))
 
 
 class Neighbours(Score):

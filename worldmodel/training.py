@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from lightning import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
+from worldmodel.devices import can_look
 from worldmodel.errors import TrainingError
 
 Metrics = dict[str, Tensor]
@@ -57,8 +58,7 @@ def minimise(
 @torch.no_grad()
 def follow(slow: nn.Module, fast: nn.Module, rate: float) -> None:
     """Move one network's weights this share of the way to another's."""
-    for behind, ahead in zip(slow.parameters(), fast.parameters(), strict=True):
-        behind.lerp_(ahead, rate)
+    torch._foreach_lerp_(list(slow.parameters()), list(fast.parameters()), rate)
 
 
 def require_finite(values: Iterable[Tensor], what: str) -> None:
@@ -78,7 +78,26 @@ class Stage(LightningModule):
     def __init__(self, learning_rate: float, weight_decay: float) -> None:
         super().__init__()
         self.learning_rate, self.weight_decay = learning_rate, weight_decay
-        self.updates_per_epoch = 1
+        self.updates_per_epoch, self._rank, self._processes = 1, 0, 1
+
+    def join(self, rank: int, processes: int) -> None:
+        """Be one of several processes that share each batch. It comes before `prepare`."""
+        self._rank, self._processes = rank, processes
+
+    def share_of(self, size: int) -> int:
+        """This process's part of a batch of this size."""
+        return math.ceil(size / self._processes)
+
+    def shard(self, indices: Tensor) -> Tensor:
+        """Those that this process draws from, and no other unless they are too few."""
+        return indices[self._rank % len(indices) :: self._processes]
+
+    @torch.no_grad()
+    def agree_on(self, network: nn.Module) -> None:
+        """Take the first process's weights, after a change that no shared gradient made."""
+        for weights in network.state_dict().values() if self._processes > 1 else ():
+            if weights.numel():
+                distributed.broadcast(weights, 0)
 
     def loss(self) -> tuple[Tensor, Metrics]:
         """The loss of a fresh batch, and figures to log."""
@@ -103,11 +122,17 @@ class Stage(LightningModule):
     def val_dataloader(self) -> range:
         return range(1)
 
+    def on_train_epoch_start(self) -> None:
+        if self._processes > 1:  # They were prepared alike, and must draw different batches.
+            torch.manual_seed(int(torch.randint(2**31, ())) + self._rank)
+
     def training_step(self, batch: int) -> Tensor:
         loss, metrics = self.whole_loss()
-        require_finite([loss], f"The loss at update {self.global_step + 1}")
         # Logging costs more than a small update does, so it is skipped unless it will be written.
-        if self.trainer._logger_connector.should_update_logs:
+        is_logged = self.trainer._logger_connector.should_update_logs
+        if is_logged or can_look(loss):
+            require_finite([loss], f"The loss at update {self.global_step + 1}")
+        if is_logged:
             self.log("train/loss", loss, prog_bar=True)
             self.log_dict({f"train/{name}": value for name, value in metrics.items()})
         return loss

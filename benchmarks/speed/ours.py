@@ -20,6 +20,7 @@ from worldmodel.pipeline.config import load_config
 from worldmodel.pipeline.examination import fit_guard
 from worldmodel.pipeline.fitting import Fitting
 from worldmodel.policy import Policy
+from worldmodel.products import products
 from worldmodel.simulator import Simulator
 
 NAMES = [f"x{i}" for i in range(COLUMNS)]
@@ -27,11 +28,14 @@ DATA = {"episode": "id", "timing": "observe_then_act", "observations": NAMES, "r
 DATA |= {"actions": {"a": "categorical"}, "horizon": LENGTH}
 LARGE = {"width": 198, "memory": 96}
 """About as many trained weights as the peer's model."""
+MEMBER = {"width": 80, "memory": 48, "prototypes": 256}
+"""About as many as the one member of five that the peer runs for each imagined step."""
+SMALL = {"width": 64, "memory": 32, "prototypes": 64}
 
 
 def _fitting(stage, updates, **section):
     trainer = {"max_steps": updates, "enable_progress_bar": False}
-    return Fitting(stage, section | {"trainer": trainer}, "", Path())
+    return Fitting(stage, section | {"trainer": trainer | section.get("trainer", {})}, "", Path())
 
 
 def _model(updates=1, episodes=5000, **sizes):
@@ -65,27 +69,47 @@ def _updates(**section):
 
 
 def ddqn():
-    """Each update also imagines a step, of the fewest episodes that it can."""
-    return _updates(population=2)
+    """The peer imagines nothing. Here 512 new steps are imagined for each 100 updates."""
+    return _updates(imagine_every=100)
 
 
 def cql():
     return _updates(class_path="CQL")
 
 
+def _steps(guarded, sizes, **section):
+    """Each step is replayed twice, by networks as wide as the peer's."""
+    batches = {"population": 2048, "batch_size": 4096, "imagine_every": 1}
+    _, fitting = _controller(150, guarded, sizes, width=64, **batches, **section)
+    return timed(fitting.fit) / (150 * fitting.module.population)
+
+
 def steps():
-    _, fitting = _controller(400, True, {})
-    return timed(fitting.fit) / (400 * fitting.module.population)
+    """In the default world model, with its guard and its ensemble."""
+    return _steps(True, {})
 
 
-def model():
-    _, _, fitting = _model(250, **LARGE)
+def small_steps():
+    """In a world model as narrow as the peer's networks, with neither."""
+    return _steps(False, SMALL | {"members": 0}, pessimism=0)
+
+
+def model(**trainer):
+    _, _, fitting = _model(250, trainer=trainer, **LARGE)
     return timed(fitting.fit) / (250 * fitting.module.batches.rows)
 
 
+def mixed_model():
+    return model(precision="bf16-mixed")
+
+
+def one_member():
+    return imagine(MEMBER)
+
+
 @torch.no_grad()
-def imagine():
-    _, read, fitting = _model(**LARGE)
+def imagine(sizes=LARGE):
+    _, read, fitting = _model(**sizes)
     model, some = fitting.module.model, read.episodes.select(torch.arange(50))
     state = take(model.encoder(some), torch.arange(some.n_rows))
     return timed(lambda: Simulator(model).imagine(state, some.action), 50) / some.n_rows
@@ -128,4 +152,5 @@ def help():
 
 
 if __name__ == "__main__":
-    print(globals()[sys.argv[1]]())
+    with products(repeated=sys.argv[1] != "act"):  # As in a stage.
+        print(globals()[sys.argv[1]]())

@@ -16,7 +16,7 @@ from worldmodel.continuous.pilot import Pilot
 from worldmodel.continuous.recording import Recording
 from worldmodel.continuous.rollout import Course, Place, roll
 from worldmodel.guardian import Guard
-from worldmodel.networks import combine, put
+from worldmodel.networks import combine, renew
 from worldmodel.training import Metrics, Stage
 
 RESTART, ANYWHERE, TAIL = 0.3, 0.2, 1 / 3
@@ -42,6 +42,7 @@ class Task(NamedTuple):
 class Checkpoint(NamedTuple):
     weights: dict[str, Tensor]
     reading: Reading
+    price: Tensor
 
 
 class ContinuousController(Stage):
@@ -77,7 +78,7 @@ class ContinuousController(Stage):
         self.steps = max(self.steps, min(most, round(DEAD_TIMES * task.dead_time)))
         self.is_cut = model.schema.series or self.steps < model.sizes.reach.longest
         # Short episodes are cheap, and need more of them for the same precision.
-        self.size = self.rollouts * max(1, 16 // self.steps)
+        self.size = self.share_of(self.rollouts * max(1, 16 // self.steps))
         self.starts = model.starts_in(train)
         self.place = Place.at(train, self._origins(self.size), model.sizes.members)
         self.scale = float(train.reward.nan_to_num().sum(1).std(correction=0)) or 1.0
@@ -115,8 +116,9 @@ class ContinuousController(Stage):
         end, members = combine(Tensor.detach, course.end), model.sizes.members
         stopped = (end.alive < 0.05) | (train.left[end.row] == 0) & model.schema.series
         again = stopped.view(members, -1).any(0) | (torch.rand(self.size) < RESTART)
-        fresh = Place.at(train, self._origins(int(again.sum())), members)
-        self.place = put(end, again.repeat(members).nonzero()[:, 0], fresh)
+        self.place = renew(
+            end, again.repeat(members), Place.at(train, self._origins(self.size), members)
+        )
         control, wanted = (torch.stack(part, 1) for part in zip(*proposals, strict=True))
         pressed = (wanted - control.detach())[..., : actor.n_levers].square().sum(-1).mean()
         loss = self.limits.charge(course) + WINDUP * pressed
@@ -142,7 +144,9 @@ class ContinuousController(Stage):
     def validate(self) -> Metrics:
         limits = self.limits
         reading = limits.read(self.task.discount)
-        self.checkpoints.append(Checkpoint(copy.deepcopy(self.actor.state_dict()), reading))
+        self.checkpoints.append(
+            Checkpoint(copy.deepcopy(self.actor.state_dict()), reading, limits.price)
+        )
         limits.adjust(reading)
         metrics = {"model_value": reading.value}
         for name, cost, price in zip(limits.names, reading.cost, limits.price, strict=True):
@@ -162,6 +166,6 @@ class ContinuousController(Stage):
             value, _, _, excess = checkpoint.reading
             return float(excess[:n].clamp(min=0).sum()), -float(value)
 
-        weights, self.reading = min(self.checkpoints, key=rank)
+        weights, self.reading, self.limits.price = min(self.checkpoints, key=rank)
         self.actor.load_state_dict(weights)
         self.limits.record(self.reading)

@@ -62,7 +62,7 @@ class IQL(ContinuousController):
 
     def loss(self) -> tuple[Tensor, Metrics]:
         train, actor = self.task.train, self.actor
-        rows = self.rows[torch.randint(len(self.rows), (self.batch_size,))]
+        rows = self.rows[torch.randint(len(self.rows), (self.share_of(self.batch_size),))]
         later = rows + (train.left[rows] > 0)
         history, control = take(train.history, rows), train.control[rows]
         now = actor.inputs(history, self.features[rows])
@@ -83,6 +83,6 @@ class IQL(ContinuousController):
             proposed, control
         )
         loss = bellman + expectile + (imitation := weight @ miss / weight.sum())
-        if self.limits.price.any() and self.global_step % CHARGE_EVERY == 0:
+        if self.global_step % CHARGE_EVERY == 0 and self.limits.price.any():
             loss = loss + CHARGE_EVERY * self.imagine(rewarded=False)[1]
         return loss, {"bellman": bellman.detach(), "imitation": imitation.detach()}

@@ -12,6 +12,7 @@ from worldmodel.continuous.costs import Costs
 from worldmodel.continuous.pilot import Pilot
 from worldmodel.continuous.recording import Recording
 from worldmodel.continuous.rollout import Course, fly
+from worldmodel.devices import can_look
 
 log = logging.getLogger("worldmodel.controllers")
 AUDITED_STEPS, SCORED_STEPS = 4000, 768
@@ -76,7 +77,7 @@ class Limits:
         n = course.cost.shape[-1]
         charge = course.total(course.cost).mean(0) @ (self.price / self.unit)[:n]
         charge = charge / course.reward.shape[1]
-        if self.pilot.guardian and self.price[n] > 0:
+        if self.pilot.guardian and (not can_look(self.price) or self.price[n] > 0):
             some = torch.randint(course.reached.numel(), (SCORED_STEPS,))
             latest, control, reached = (
                 part.flatten(0, 1)[some] for part in (course.latest, course.control, course.reached)

@@ -10,9 +10,10 @@ from evaluation import counterfactual
 from evaluation.annotations import Notes
 from evaluation.augmented import Augmented
 from evaluation.behaviour import behaviour, calibrate
-from evaluation.estimators import LARGEST_RATIO, Trajectories, effective_size, one_step_dr
+from evaluation.estimators import LARGEST_RATIO, Trajectories, one_step_dr
 from evaluation.evidence import Evidence
 from evaluation.fqe import CriticValues, fit_q
+from evaluation.spans import Spans, StepWeights
 from worldmodel.beliefs import Beliefs
 from worldmodel.logs.episodes import Episodes
 from worldmodel.networks import Situation, pick, take
@@ -84,17 +85,14 @@ class WeightedIS(Objective):
         episodes, (ratio, *annotations) = batch.episodes, self.terms(policy.double(), batch)
         # Where no action was recorded, the policy is taken to agree with it.
         log_ratio, annotated, annotated_ratio = (
-            episodes.pad(part * episodes.acted)
-            for part in (ratio.clamp(min=1e-30).log(), *annotations)
+            part * episodes.acted for part in (ratio.clamp(min=1e-30).log(), *annotations)
         )
         # A log that was cut also earns the value of what would have followed.
         earned = torch.where(episodes.is_last, batch.realised, self.logs.reward[batch.rows])
-        reward = episodes.pad(earned.double())
-        x = Trajectories(log_ratio, reward, 0 * reward, 0 * reward, self.logs.discount)
-        running = episodes.lengths[:, None] > torch.arange(reward.shape[1])
-        weight = x.log_weight.masked_fill(~running, -torch.inf).softmax(0)
+        reward, spans = earned.double(), Spans(episodes.lengths)
+        x = Trajectories(log_ratio, reward, 0 * reward, 0 * reward, self.logs.discount, spans)
         value = counterfactual.weighted_c_pdis(x, annotated, annotated_ratio)
-        return value - self.penalty / effective_size(weight).sum().sqrt()
+        return value - self.penalty / StepWeights(spans, x.log_weight).sizes().sum().sqrt()
 
 
 @torch.no_grad()

@@ -32,7 +32,7 @@ def relevant_columns(controller: Controller) -> Tensor | None:
 
     def examples(logs: Beliefs) -> tuple[Tensor, Tensor]:
         (q, policy), n = controller.read(logs), logs.episodes.n_rows
-        action = model.encoder.action.parts[logs.episodes.action]
+        action = model.encoder.action.parts(logs.episodes.action)
         inputs = torch.cat([logs.state.known[:n], logs.state.belief[:n, -CLOCK_SIZE:], action], 1)
         realised = logs.targets(q, policy, trace=0.0)
         targets = torch.stack([realised - train.typical_value, realised - logs.logged(q)], 1)

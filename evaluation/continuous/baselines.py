@@ -10,6 +10,7 @@ from worldmodel.continuous.memory import History
 from worldmodel.continuous.pilot import Pilot
 from worldmodel.continuous.recording import Recording
 from worldmodel.continuous.rollout import whole
+from worldmodel.networks import scattered
 
 MODEL_ONLY = "No interval: only the world model vouches for this figure."
 CONSTANTS = 16
@@ -29,7 +30,7 @@ def baselines(
     def at_random(history: History, *_: object) -> Tensor:
         return controls(torch.rand(len(history.step), 1 + len(low)))
 
-    constants = controls(torch.quasirandom.SobolEngine(1 + len(low)).draw(CONSTANTS))
+    constants = controls(scattered(CONSTANTS, 1 + len(low)))
     some = model.starts_in(train)[torch.randint(len(model.starts_in(train)), (12,))]
     each = constants.repeat_interleave(len(some), 0).repeat(model.sizes.members, 1)
     tried = whole(model, train, some.repeat(CONSTANTS), lambda *_: each).value(discount)

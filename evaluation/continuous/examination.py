@@ -188,8 +188,8 @@ def examine(
         assess(at, ledger, ratios, float(not all_held), resamples, seed) for ledger in ledgers
     ]
 
-    some = torch.randperm(len(at.rows))[: max(8, IMAGINED_STEPS // model.sizes.reach.longest)]
-    starts = at.rows[some, 0].repeat(-(-16 // len(some)))
+    some = torch.randperm(len(at.spans))[: max(8, IMAGINED_STEPS // model.sizes.reach.longest)]
+    starts = at.spans.first(at.rows)[some].repeat(-(-16 // len(some)))
     course, overruled = fly(pilot, test, starts, costs, seed)
     value = course.value(discount)
     if model.schema.series:
@@ -211,7 +211,10 @@ def examine(
         ratios.log_ratio[test.acted, -1],
     )
     main, guardian = assessed[0], pilot.guardian
-    fitted = {"fqe": without_interval(ledgers[0].v[:, 0]), "model": by_model(imagined[:, 0])}
+    fitted = {
+        "fqe": without_interval(at.spans.first(ledgers[0].v)),
+        "model": by_model(imagined[:, 0]),
+    }
     results = _verdict(main, figures[0]["difference"]["value"], all_held) | figures[0]
     constraints = {}
     for (name, limit), found, row in zip(bounds.items(), assessed[1:], figures[1:], strict=True):
@@ -238,7 +241,7 @@ def examine(
         "constraints": constraints,
         "test": {
             "groups": main.findings.groups,
-            "episodes": len(at.rows),
+            "episodes": len(at.spans),
             "decisions": int(at.inside.sum()),
             "propensities": "logged" if ratios.are_logged else "estimated",
             "cut_share": float(at.is_cut.float().mean()),

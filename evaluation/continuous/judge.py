@@ -18,7 +18,7 @@ WANTED_EFFECTIVE = 100
 
 
 class Ledger(NamedTuple):
-    """The reward, or one cost, in the held-out stretches. Each tensor is [W, T]."""
+    """The reward, or one cost, in the held-out stretches. Each tensor is [N]."""
 
     paid: Tensor
     q: Tensor
@@ -31,32 +31,32 @@ class Ledger(NamedTuple):
 def _trajectories(at: Stretches, ledger: Ledger, log_ratio: Tensor, trusting: bool) -> Trajectories:
     """Where a log is cut, logged practice takes over. Unless `trusting`, the fitted values know
     nothing of the policy, and only reduce the noise."""
-    step, count = torch.arange(at.rows.shape[1]), at.inside.sum(1, keepdim=True)
-    stops = at.is_cut[:, None] & (step == (count - 1).clamp(min=0))
+    stops = torch.zeros_like(at.inside).index_put((at.spans.last_rows,), at.is_cut)
     counted, own = at.inside & ~stops, ledger.v if trusting else ledger.logged_v
 
-    def padded(values: Tensor, at_stop: Tensor) -> Tensor:
+    def each(values: Tensor, at_stop: Tensor) -> Tensor:
         return torch.where(counted, values, at_stop * stops).double()
 
     return Trajectories(
         log_ratio.masked_fill(~counted, 0),
-        padded(ledger.paid, ledger.logged_v),
-        padded(ledger.q if trusting else own, own),
-        padded(own, own),
+        each(ledger.paid, ledger.logged_v),
+        each(ledger.q if trusting else own, own),
+        each(own, own),
         ledger.discount,
+        at.spans,
     )
 
 
 def _size(x: Trajectories) -> float:
     """Once no stretch has weight, the later steps have no estimate at all."""
-    return checks.rewarded_size(x) if x.log_weight[:, -1].isfinite().any() else 0.0
+    return checks.rewarded_size(x) if x.final_log_weight.isfinite().any() else 0.0
 
 
 def choose_bandwidth(at: Stretches, ratios: Ratios) -> int:
     """The narrowest that leaves enough effective stretches, by the actions alone."""
     ones = at.inside.double()
     for i, log_ratio in enumerate(ratios.log_ratio[at.rows].unbind(-1)):
-        x = Trajectories(log_ratio.masked_fill(~at.inside, 0), ones, ones, ones, 1.0)
+        x = Trajectories(log_ratio.masked_fill(~at.inside, 0), ones, ones, ones, 1.0, at.spans)
         if _size(x) >= WANTED_EFFECTIVE:
             return i
     return len(BANDWIDTHS) - 1
@@ -87,8 +87,7 @@ def assess(
     )
     x, plain = (_trajectories(at, ledger, log_ratio, trusting) for trusting in (True, False))
     ess, drift = _size(x), checks.weight_drift(x)
-    reaching = torch.nn.functional.pad(x.relative_weight[:, :-1], (1, 0), value=1.0)
-    unsupported = float(weighted_mean((rare & at.inside).double(), reaching, None).nansum())
+    unsupported = float(x.reaching.mean((rare & at.inside).double()).nansum())
     is_sound = ess >= FEWEST_EFFECTIVE and unsupported <= MOST_UNSUPPORTED and drift <= MOST_DRIFT
 
     logged = partial(weighted_mean, x.returns, None)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from evaluation.spans import Spans
 from worldmodel.continuous.model import ContinuousModel
 from worldmodel.continuous.recording import Recording
 
@@ -12,12 +13,14 @@ from worldmodel.continuous.recording import Recording
 class Stretches(NamedTuple):
     """Episodes up to their horizon, or a series in windows that do not overlap."""
 
+    spans: Spans
+    """W stretches, each up to where it ends, is cut, or meets a missing action."""
     rows: Tensor
-    """[W, T]"""
+    """[N]"""
     inside: Tensor
-    """[W, T] True on the decisions before a stretch ends, is cut, or meets a missing action."""
+    """[N] False for the one step of a stretch whose first action is missing."""
     left: Tensor
-    """[W, T] The steps that still count at each."""
+    """[N] The steps that still count at each."""
     is_cut: Tensor
     """[W] True if steps that count were not logged."""
     group: Tensor
@@ -32,14 +35,16 @@ class Stretches(NamedTuple):
             length, is_first = logs.left[starts] + 1, starts.diff(prepend=starts[:1] - 2) > 1
             starts = starts[(length % steps == 0) | is_first & (length < steps)]
             starts = starts if len(starts) else model.starts_in(logs)[:1]
-        rows, inside = logs.ahead(starts, min(steps, int(logs.left[starts].max()) + 1))
-        inside = inside & logs.acted[rows].cummin(1).values
-        is_cut = (inside.sum(1) < steps) & ~(logs.ends[rows] & inside).any(1)
+        missing = torch.cat([(~logs.acted).nonzero()[:, 0], torch.tensor([logs.n_rows])])
+        unbroken = missing[torch.searchsorted(missing, starts)] - starts
+        count = unbroken.minimum(logs.left[starts] + 1).clamp(max=steps)
+        spans = Spans(count.clamp(min=1))
+        rows, inside = starts[spans.episode] + spans.step, count[spans.episode] > 0
+        is_cut = (count < steps) & ~spans.last(logs.ends[rows] & inside)
         group = logs.group[starts]
         if model.schema.series:
-            group = torch.arange(len(starts)) // block_length((reward[rows] * inside).sum(1))
-        left = (steps - torch.arange(rows.shape[1])).expand_as(rows)
-        return cls(rows, inside, left, is_cut, group)
+            group = torch.arange(len(starts)) // block_length(spans.total(reward[rows] * inside))
+        return cls(spans, rows, inside, steps - spans.step, is_cut, group)
 
 
 def block_length(returns: Tensor) -> int:

@@ -63,7 +63,7 @@ def render_report(
         results,
         bands=bands.name,
         doses=doses.heat_maps(schema, bands, taken, policy),
-        weights=figures.weights(evidence.trajectories().log_weight[:, -1], "episode"),
+        weights=figures.weights(evidence.trajectories().final_log_weight, "episode"),
         visited=visited(schema, steps),
         values=figures.values(results),
         calibration=(bins := results["behaviour"].get("calibration")) and figures.calibration(bins),

@@ -25,7 +25,7 @@ class Sums(NamedTuple):
     def of(cls, inputs: Tensor, targets: Tensor) -> "Sums":
         """From rows [N, F - 1] and [N, O]. A NaN target is left out."""
         known, y = targets.isfinite(), targets.nan_to_num().double()
-        keys = [column.numpy().tobytes() for column in known.T]
+        keys = [column.tobytes() for column in known.T.numpy(force=True)]
         patterns = {key: known[:, i] for i, key in enumerate(keys)}
         size = inputs.shape[1] + 1
         grams = {key: torch.zeros(size, size, dtype=torch.float64) for key in patterns}

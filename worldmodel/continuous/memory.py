@@ -124,7 +124,7 @@ class Memory(nn.Module):
             torch.zeros(n, exogenous, self.inputs.size),
             torch.zeros(n, self.n_controls, self.inputs.size),
             torch.zeros(n, context),
-            torch.zeros(n, int(self.layout.gaps.sum())),
+            torch.zeros(n, len(self.layout.gaps)),
             torch.full((n,), -1),
         )
 

@@ -9,7 +9,7 @@ from worldmodel.continuous.recording import Recording
 from worldmodel.errors import InputError
 from worldmodel.logs.expressions import Expression
 from worldmodel.logs.schema import Schema
-from worldmodel.logs.table import plain
+from worldmodel.logs.sheets import plain
 
 
 class Formulas:

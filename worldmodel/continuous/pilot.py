@@ -12,7 +12,7 @@ from worldmodel.continuous.recording import Recording
 from worldmodel.dynamics.layout import Row
 from worldmodel.guardian import Guard, Guardian, coordinates
 from worldmodel.logs.batches import CHUNK_ROWS
-from worldmodel.networks import pick, take
+from worldmodel.networks import pick, scattered, take
 from worldmodel.safety import GuardConfig
 
 RETREAT = (0.0, 0.25, 0.5, 0.75, 1.0)
@@ -78,11 +78,12 @@ class Pilot(nn.Module):
         self.figures = torch.tensor(figures, dtype=torch.float64).view(-1, 5).T
         self.needs, n = self.schema.needs, len(figures)
         line = torch.linspace(0, 1, LINE)[:, None, None].expand(-1, n, n)
-        scatter = torch.quasirandom.SobolEngine(n + 1).draw(SCATTER)
+        scatter = scattered(SCATTER, n + 1)
         self.places = torch.cat(
             [line.masked_fill(torch.eye(n) == 0, -1).flatten(0, 1), scatter[:, 1:]]
         )
         """[candidates, D] Where each lever is between its limits, or -1 to stay as wanted."""
+        self.retreat = torch.tensor(RETREAT)[:, None]
         self.joints = (scatter[:, 0] * self.schema.n_actions).long()
 
     def imagined(self, history: History, follows: Tensor) -> Raw:
@@ -158,10 +159,8 @@ class Pilot(nn.Module):
             ends = [self.lawful(control, history, follows, raw) for control in ends]
         control, supported, overruled = ends[0], torch.ones_like(follows), ~torch.ones_like(follows)
         if self.guardian:
-            share = torch.tensor(RETREAT)[:, None]
-            share = torch.where(
-                torch.arange(control.shape[1]) < self.actor.n_levers, share, share // 1
-            )
+            is_lever = torch.arange(control.shape[1]) < self.actor.n_levers
+            share = torch.where(is_lever, self.retreat, self.retreat // 1)
             line = control[:, None] * (1 - share) + ends[1][:, None] * share
             latest = history.latest[:, None].expand(-1, len(RETREAT), -1)
             fine = (self.margin(latest, line) >= 0) & familiar[:, None]

@@ -11,6 +11,7 @@ from worldmodel.continuous.memory import History
 from worldmodel.continuous.model import ContinuousModel
 from worldmodel.continuous.pilot import Pilot
 from worldmodel.continuous.recording import Recording
+from worldmodel.devices import seeded
 from worldmodel.networks import take
 
 Choose = Callable[[History, Tensor, int], Tensor]
@@ -104,7 +105,7 @@ def whole(
 ) -> Course:
     """From logged rows [B] to the horizon, after `lead` steps that do not count."""
     place, steps = Place.at(logs, rows, model.sizes.members), model.sizes.reach.longest
-    generator = torch.Generator().manual_seed(seed)
+    generator = seeded(seed)
     if lead:
         place = roll(model, logs, place, choose, lead, None, generator, stress).end
     return roll(model, logs, place, choose, steps, costs, generator, stress)

@@ -123,7 +123,10 @@ class FitModel(Stage):
         self.validate()  # The linear model alone is a candidate too.
 
     def loss(self) -> tuple[Tensor, Metrics]:
-        parts = {name: lesson.loss(self.batch_rows) for name, lesson in self.lessons.items()}
+        parts = {
+            name: lesson.loss(self.share_of(self.batch_rows))
+            for name, lesson in self.lessons.items()
+        }
         return parts["dynamics"] + parts["practice"], parts
 
     def validate(self) -> Metrics:

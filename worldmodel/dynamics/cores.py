@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from worldmodel.dynamics.gru import Recurrence
+
 CoreName = Literal["gru", "lstm", "ssm", "none"]
 
 
@@ -34,10 +36,15 @@ class GRU(nn.GRU):
         self.size = size
 
     def step(self, row: Tensor, memory: Tensor) -> Tensor:
-        return self(row[None], memory[None])[0][0]
+        if torch.compiler.is_exporting():
+            return self(row[None], memory[None])[0][0]
+        return torch.gru_cell(row, memory, *self.all_weights[0])
 
     def run(self, packed: PackedSequence) -> Tensor:
-        return self(packed)[0].data
+        read, recall, read_bias, recall_bias = self.all_weights[0]
+        inputs = nn.functional.linear(packed.data, read, read_bias).to(recall.dtype)
+        with torch.autocast(inputs.device.type, enabled=False):
+            return Recurrence.apply(inputs, recall, recall_bias, packed.batch_sizes.tolist())
 
 
 class LSTM(Core):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from worldmodel.beliefs import Beliefs
+from worldmodel.devices import seeded
 from worldmodel.dynamics.ensemble import END, REWARD, SLOTS
 from worldmodel.dynamics.forecasts import Forecasts, forecast, numeric_columns
 from worldmodel.dynamics.model import WorldModel
@@ -73,9 +74,7 @@ def responses(model: WorldModel, logs: Beliefs, n: int) -> list[Response]:
 
     def following(action: Tensor) -> Tensor:
         """[1 + M, B, outputs] By the simulator, with the same luck each time, then each member."""
-        step = Simulator(model).imagine(
-            state, action, generator=torch.Generator().manual_seed(seed)
-        )
+        step = Simulator(model).imagine(state, action, generator=seeded(seed))
         members = model.ensemble(state.belief, action)
         reward = torch.cat([step.reward[None], members[..., REWARD]])
         end = torch.cat([step.end[None], members[..., END]])

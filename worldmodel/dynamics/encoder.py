@@ -1,6 +1,6 @@
 """The recurrent encoder: a history of observations and actions becomes a belief."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from worldmodel.dynamics.layout import ActionEmbedding, Layout, Row
 from worldmodel.dynamics.prototypes import Prototypes
 from worldmodel.logs.episodes import UNKNOWN, Episodes
 from worldmodel.logs.schema import Schema
+from worldmodel.memo import Memo
 from worldmodel.networks import mlp, zeroed
 
 CLOCK_SIZE = 3
@@ -51,13 +52,14 @@ class Encoder(nn.Module):
         self.belief_size = width + CLOCK_SIZE
         self.embed = mlp(self.layout.n_inputs, 2 * width, width)
         self.action = ActionEmbedding(schema, width)
-        self.n_gaps = int(self.layout.gaps.sum())
+        self.n_gaps = len(self.layout.gaps)
         derived = self.n_gaps + self.layout.scales.shape[1]
         self.derived = nn.Parameter(torch.zeros(derived, 2 * width))
         self.core = CORES[core](width, memory)
         # Starting at zero, history enters the belief only as far as it helps to predict.
         self.recall = nn.Sequential(nn.Dropout(0.2), zeroed(nn.Linear(self.core.size, width)))
         self.register_buffer("longest", torch.tensor(1))
+        self.memo = Memo[Tensor]()
 
     def initial(self, n: int) -> State:
         """n histories in which nothing has happened yet."""
@@ -69,7 +71,9 @@ class Encoder(nn.Module):
     def observe(self, state: State, action: Tensor, row: Row) -> State:
         """Extend each history by an action and the row that followed it."""
         known = self.layout.update(state.known, row)
-        age = (state.age + 1) * (1 - row.measured[:, self.layout.gaps])
+        age = state.age
+        if self.n_gaps:
+            age = (age + 1) * (1 - row.measured[:, self.layout.gaps])
         seen = self._see(known, age)
         memory = self.core.step(seen + self.action(action), state.memory)
         index = action.argmax(-1) if action.is_floating_point() else action
@@ -99,11 +103,19 @@ class Encoder(nn.Module):
 
     def _see(self, known: Row, age: Tensor) -> Tensor:
         """Besides the latest values: how stale each is, and each scale as a number."""
-        stale = torch.minimum(age, self.longest).log1p()
-        derived = torch.cat([stale, known.values @ self.layout.scales], dim=-1)
-        first, activation, second = self.embed
-        hidden = torch.addmm(first(self.layout.inputs(known)), derived, self.derived)
-        return second(activation(hidden))
+        (first, _, second), layout = cast(list[nn.Linear], self.embed), self.layout
+
+        def weight() -> Tensor:
+            """A scale's number is linear in its slots, so its weights fold into theirs."""
+            of_scales = layout.scales @ self.derived[self.n_gaps :]
+            own = first.weight.T + nn.functional.pad(of_scales, (0, 0, 0, self.n_gaps))
+            return torch.cat([own, self.derived[: self.n_gaps]])
+
+        inputs = layout.inputs(known)
+        if self.n_gaps:
+            inputs = torch.cat([inputs, torch.minimum(age, self.longest).log1p()], -1)
+        hidden = torch.addmm(first.bias, inputs, self.memo(weight, first.weight, self.derived))
+        return second(nn.functional.silu(hidden))
 
     def _remember(self, inputs: Tensor, episodes: Episodes) -> Tensor:
         """[N, M] The memory at every row. Training cuts long episodes into parallel windows."""
@@ -118,7 +130,7 @@ class Encoder(nn.Module):
         # Packed order: by position, and then the longest run first. Nothing is padded.
         rank = run.bincount().argsort(descending=True, stable=True).argsort()
         order = (position * len(rank) + rank[run]).argsort()
-        packed = PackedSequence(inputs.index_select(0, order), position.bincount())
+        packed = PackedSequence(inputs.index_select(0, order), position.bincount().cpu())
         return self.core.run(packed).index_select(0, order.argsort())
 
     def _state(
@@ -126,9 +138,9 @@ class Encoder(nn.Module):
     ) -> State:
         summary = nn.functional.layer_norm(seen + self.recall(memory), seen.shape[1:])
         belief = torch.cat([summary, self._clock(step)], dim=-1)
-        return State(
-            belief, memory, known.values, age, step, self.prototypes.nearest(known), action
-        )
+        # The likelihood does not read the cell.
+        cell = torch.zeros_like(step) if self.training else self.prototypes.nearest(known)
+        return State(belief, memory, known.values, age, step, cell, action)
 
     def _clock(self, step: Tensor) -> Tensor:
         """Time gone, held at the longest training episode; and the horizon's nearness, twice."""

@@ -51,14 +51,15 @@ def _correlate(model: WorldModel, train: Beliefs) -> None:
 def _step_targets(model: WorldModel, train: Beliefs) -> Tensor:
     """[N, outputs] What the members predict. NaN where the logs do not show it."""
     episodes, n = train.episodes, train.episodes.n_rows
-    inputs = torch.nn.functional.pad(train.state.belief, (0, 1), value=1.0)
-    rows = torch.randperm(n)[: 3 * MOST_ROWS]
-    value = torch.full((len(inputs),), train.typical_value)
+    belief, rows = train.state.belief, torch.randperm(n)[: 3 * MOST_ROWS]
+    inputs = torch.nn.functional.pad(belief[rows], (0, 1), value=1.0)
+    value = torch.full((len(belief),), train.typical_value)
     # Practice's value, linear in the belief. A cut log is continued by the last round's value.
     for _ in range(2):
         rest = train.discount * (episodes.is_last & train.goes_on) * value[train.following]
         returns = episodes.accumulate(train.reward + rest, train.discount)
-        value = inputs @ ridge(inputs[rows], returns[rows, None], penalty=30.0)[:, 0]
+        weights = ridge(inputs, returns[rows, None], penalty=30.0)[:, 0]
+        value = belief @ weights[:-1] + weights[-1]
     worth = train.reward + train.discount * train.goes_on * value[train.following]
     known = model.dynamics.own(train.state.known)
     change = known[train.following] - known[:n]

@@ -8,11 +8,12 @@ from torch import Tensor
 from worldmodel.beliefs import Beliefs
 from worldmodel.dynamics.layout import Row
 from worldmodel.dynamics.model import WorldModel
+from worldmodel.logs.batches import CHUNK_ROWS, some_of
 from worldmodel.logs.episodes import Episodes
-from worldmodel.networks import ridge, take
+from worldmodel.networks import join, ridge, take
 from worldmodel.simulator import Simulator
 
-SAMPLES = 19
+SAMPLES, ORIGINS, LINEAR_ROWS = 19, 2000, 100_000
 NOMINAL = (SAMPLES - 1) / (SAMPLES + 1)
 """How often a real value lies between the lowest and highest sample, if the model is right."""
 NO_PREDICTION = {
@@ -85,7 +86,7 @@ def _scoring(model: WorldModel, train: Episodes) -> tuple[Tensor, Tensor]:
 
 
 def _linear_inputs(model: WorldModel, known: Tensor, action: Tensor) -> Tensor:
-    parts = model.encoder.action.parts[action]
+    parts = model.encoder.action.parts(action)
     return torch.cat([known, parts, torch.ones(len(known), 1)], dim=-1)
 
 
@@ -95,13 +96,12 @@ def _fit_linear(model: WorldModel, train: Episodes) -> Tensor:
     known = layout.filled(train).values
     change = own(layout.update(known, layout.expand(train.next_obs)).values - known)
     usable = (train.has_next & train.acted & ~train.ends).nonzero()[:, 0]
-    usable = usable[torch.randperm(len(usable))[:100_000]]
     return ridge(_linear_inputs(model, known[usable], train.action[usable]), change[usable])
 
 
 @torch.no_grad()
 def forecast(
-    model: WorldModel, train: Episodes, logs: Beliefs, ahead: int = 5, origins: int = 2000
+    model: WorldModel, train: Episodes, logs: Beliefs, ahead: int = 5, origins: int = ORIGINS
 ) -> Forecasts | None:
     """Roll forward from logged histories with the logged actions, and no further observations.
 
@@ -114,6 +114,7 @@ def forecast(
         SAMPLES,
     )
     scored, next_obs = episodes.has_next & episodes.acted & ~episodes.ends, episodes.next_obs
+    train = some_of(train, LINEAR_ROWS)
     (scoring, column), coefficients = _scoring(model, train), _fit_linear(model, train)
     row = scored.nonzero()[:, 0]
     row = row[torch.randperm(len(row))[:origins]]
@@ -124,7 +125,12 @@ def forecast(
     while len(row) and len(squares) < ahead:
         action, real = episodes.action[row], layout.expand(next_obs[row])
         copies = row.repeat_interleave(samples)
-        state = Simulator(model).imagine(state, episodes.action[copies], next_obs[copies]).state
+        steps = (
+            Simulator(model).imagine(take(state, part), episodes.action[at], next_obs[at]).state
+            for part in torch.arange(len(copies)).split(CHUNK_ROWS // 2)
+            for at in [copies[part]]
+        )
+        state = join(*steps)
         drawn = (own(state.known) @ scoring).unflatten(0, (len(row), samples))
         moved = own(linear) + _linear_inputs(model, linear, action) @ coefficients
         linear = torch.cat([moved, layout.update(linear, real).values[:, moved.shape[1] :]], -1)

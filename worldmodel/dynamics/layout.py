@@ -5,8 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from worldmodel.devices import can_look
 from worldmodel.logs.episodes import Episodes
 from worldmodel.logs.schema import Feature, Schema
+from worldmodel.memo import Memo
 
 PSEUDO_COUNT = 100
 """An action that was logged this often has its effect halved."""
@@ -29,7 +31,9 @@ class Layout(nn.Module):
     code: Tensor
     """[V] The code that a slot stands for, or -1 for a continuous one."""
     gaps: Tensor
-    """[F] True for the columns that were ever missing in training."""
+    """[G] The columns that were ever missing in training."""
+    level: Tensor
+    """[V] The same as `code`, with NaN for -1."""
     scales: Tensor
     """[V, numeric scales] The z-score that each slot of a scale stands for."""
 
@@ -39,7 +43,10 @@ class Layout(nn.Module):
         column, code = torch.tensor(slots).T
         self.register_buffer("column", column, persistent=False)
         self.register_buffer("code", code, persistent=False)
-        self.register_buffer("gaps", torch.tensor([f.gaps for f in features]), persistent=False)
+        gaps = torch.tensor([f.gaps for f in features]).nonzero()[:, 0]
+        self.register_buffer("gaps", gaps, persistent=False)
+        self.register_buffer("level", torch.where(code < 0, torch.nan, code), persistent=False)
+        self.has_codes = any(f.n_codes for f in features)
         self.n_columns, self.n_slots = len(features), len(slots)
         self.n_inputs = self.n_slots + sum(f.gaps for f in features)
         scores = [
@@ -56,9 +63,11 @@ class Layout(nn.Module):
 
     def expand(self, obs: Tensor) -> Row:
         """From encoded columns [B, F]."""
-        spread = obs[:, self.column]
-        values = torch.where(self.code < 0, spread.nan_to_num(), spread == self.code)
-        return Row(values, (~obs.isnan()).float())
+        values, measured = obs.nan_to_num(), (obs == obs).float()
+        if self.has_codes:
+            spread, is_number = obs[:, self.column], (self.code < 0).float()
+            values = torch.addcmul((spread == self.level).float(), spread.nan_to_num(), is_number)
+        return Row(values, measured)
 
     def collapse(self, row: Row) -> Tensor:
         """[B, F] The encoded columns again."""
@@ -68,17 +77,15 @@ class Layout(nn.Module):
 
     def update(self, known: Tensor, row: Row) -> Row:
         """The row with its gaps filled by the latest known values [B, V]."""
-        if (
-            self.n_inputs == self.n_slots
-            and not torch.compiler.is_exporting()
-            and row.measured.all()
-        ):
+        if not len(self.gaps) and can_look(known) and row.measured.all():
             return row
         return Row(torch.lerp(known, row.values, row.measured[:, self.column]), row.measured)
 
     def filled(self, episodes: Episodes) -> Row:
         """Every logged row, with its gaps filled by the latest values in its episode."""
         row = self.expand(episodes.obs[:, : self.n_columns])
+        if row.measured.all():
+            return row
         known = episodes.carry_forward(row.values, row.measured[:, self.column] > 0)
         return Row(known, row.measured)
 
@@ -88,14 +95,23 @@ class Layout(nn.Module):
 
     def inputs(self, filled: Row) -> Tensor:
         """The latest known values, then which of those that can be missing are fresh."""
+        if not len(self.gaps):
+            return filled.values
         return torch.cat([filled.values, filled.measured[:, self.gaps]], dim=-1)
 
 
-def action_parts(schema: Schema) -> Tensor:
-    """[A, P] Each joint action as the one-hot of each column's choice, then of the combination."""
-    joint = torch.arange(schema.n_actions)
+def action_places(schema: Schema) -> Tensor:
+    """[A, columns + 1] Each joint action's parts: each column's choice, then the combination."""
+    joint, sizes = torch.arange(schema.n_actions), torch.tensor([0, *schema.action_shape])
     choices = (*torch.unravel_index(joint, schema.action_shape), joint)
-    return torch.cat([nn.functional.one_hot(choice) for choice in choices], dim=1).float()
+    return torch.stack(choices, 1) + sizes.cumsum(0)
+
+
+def rows_of(table: Tensor, action: Tensor) -> Tensor:
+    """From a table [A + 1, size], for indices [B] or for one-hot rows [B, A] with gradients."""
+    if action.is_floating_point():
+        return action @ table[:-1]
+    return table.index_select(0, action % len(table))
 
 
 class ActionEmbedding(nn.Module):
@@ -104,7 +120,7 @@ class ActionEmbedding(nn.Module):
     Each part is taken relative to the logged average, and shrunk towards it if seldom logged.
     """
 
-    parts: Tensor
+    places: Tensor
     block: Tensor
     """[P] The action column of each part."""
     share: Tensor
@@ -114,26 +130,39 @@ class ActionEmbedding(nn.Module):
 
     def __init__(self, schema: Schema, size: int) -> None:
         super().__init__()
-        parts, sizes = action_parts(schema), torch.tensor([*schema.action_shape, schema.n_actions])
-        # The extra row of zeros is what UNKNOWN (-1) indexes.
-        self.register_buffer("parts", nn.functional.pad(parts, (0, 0, 0, 1)), persistent=False)
-        self.register_buffer("block", torch.repeat_interleave(sizes), persistent=False)
-        self.register_buffer("share", torch.zeros(parts.shape[1]))
-        self.register_buffer("credit", torch.ones(parts.shape[1]))
+        block = torch.repeat_interleave(torch.tensor([*schema.action_shape, schema.n_actions]))
+        self.register_buffer("places", action_places(schema), persistent=False)
+        self.register_buffer("block", block, persistent=False)
+        self.register_buffer("share", torch.zeros(len(block)))
+        self.register_buffer("credit", torch.ones(len(block)))
         # From zero, an action has no effect until the logs show one.
-        self.weight = nn.Parameter(torch.zeros(parts.shape[1], size))
+        self.weight = nn.Parameter(torch.zeros(len(block), size))
+        self.memo = Memo[Tensor]()
+
+    def parts(self, action: Tensor) -> Tensor:
+        """[B, P] 1 for the parts of each action [B]. UNKNOWN has none."""
+        known = (action >= 0).float()[:, None].expand(-1, self.places.shape[1])
+        return torch.zeros(len(action), len(self.block)).scatter_(1, self.places[action], known)
 
     def adapt(self, counts: Tensor) -> None:
         """From how often training took each action [A]."""
-        logged = counts.float() @ self.parts[:-1]
+        logged = counts.float() @ self.parts(torch.arange(len(counts)))
         self.share.copy_(logged / counts.sum())
         self.credit.copy_(logged / (logged + PSEUDO_COUNT))
 
+    def table(self) -> Tensor:
+        """[A + 1, size] The last row, of zeros, is what UNKNOWN indexes."""
+
+        def compute() -> Tensor:
+            weighted = self.share[:, None] * self.weight
+            usual = weighted.new_zeros(self.places.shape[1], weighted.shape[1])
+            usual = usual.index_add(0, self.block, weighted).index_select(0, self.block)
+            parts = nn.functional.embedding(
+                self.places, self.credit[:, None] * (self.weight - usual)
+            )
+            return nn.functional.pad(parts.sum(1), (0, 0, 0, 1))
+
+        return self.memo(compute, self.weight, self.share, self.credit)
+
     def forward(self, action: Tensor) -> Tensor:
-        """From indices [B], or from one-hot rows [B, A] that carry gradients."""
-        weighted = self.share[:, None] * self.weight
-        usual = torch.zeros_like(weighted).index_add(0, self.block, weighted)[self.block]
-        table = self.parts @ (self.credit[:, None] * (self.weight - usual))
-        if action.is_floating_point():
-            return action @ table[:-1]
-        return table.index_select(0, action % len(table))
+        return rows_of(self.table(), action)

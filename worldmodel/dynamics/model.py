@@ -5,6 +5,7 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from worldmodel.devices import seeded
 from worldmodel.dynamics.cores import CoreName
 from worldmodel.dynamics.encoder import Encoder, State
 from worldmodel.dynamics.ensemble import Ensemble
@@ -13,6 +14,7 @@ from worldmodel.dynamics.prototypes import find_prototypes
 from worldmodel.dynamics.starts import Starts
 from worldmodel.dynamics.transition import Dynamics, Followed
 from worldmodel.guardian import Guard
+from worldmodel.logs.batches import some_of
 from worldmodel.logs.episodes import UNKNOWN, Episodes
 from worldmodel.logs.rulebook import Review, Rulebook
 from worldmodel.logs.schema import Schema
@@ -20,7 +22,13 @@ from worldmodel.networks import NEVER, Situation, mlp, take
 
 ROWS_PER_PROTOTYPE = 50
 ROWS_TO_CLUSTER = 200_000
-IRRELEVANT = 0.03
+IRRELEVANT, NARROW = 0.03, 32
+
+
+def default_width(schema: Schema) -> int:
+    """Of the networks. A narrow row of few actions is learned as well by half as many units."""
+    inputs = sum((f.n_codes or 1) + f.gaps for f in schema.features)
+    return 64 if max(inputs, schema.n_actions) <= NARROW else 128
 
 
 class Sizes(BaseModel):
@@ -66,7 +74,7 @@ class WorldModel(nn.Module):
         """
         layout = Layout(schema.observed)
         relevant = torch.ones(layout.n_columns, dtype=torch.bool) if relevant is None else relevant
-        rows = layout.inputs(layout.filled(train))[torch.randperm(train.n_rows)[:ROWS_TO_CLUSTER]]
+        rows = layout.inputs(layout.filled(some_of(train, ROWS_TO_CLUSTER)))
         counts_in = torch.cat([relevant[layout.column], relevant[layout.gaps]])
         wanted = min(most.prototypes, max(1, train.n_rows // ROWS_PER_PROTOTYPE))
         prototypes = find_prototypes(rows * counts_in, wanted) + rows.mean(0) * ~counts_in
@@ -91,7 +99,7 @@ class WorldModel(nn.Module):
         Otherwise a cell is an arbitrary slice of a smooth space, whose own value is mostly noise.
         """
         prototypes = self.encoder.prototypes
-        some = take(state, torch.randperm(len(state.cell), generator=torch.Generator())[:5000])
+        some = take(state, torch.randperm(len(state.cell), generator=seeded(0))[:5000])
         rows = prototypes.layout.inputs(prototypes.layout.own(self.encoder.row(some)))
         # Columns in which the prototypes do not differ were left out of them.
         differ = (prototypes.rows != prototypes.rows[0]).any(0) | (len(prototypes.rows) == 1)
@@ -99,6 +107,8 @@ class WorldModel(nn.Module):
 
     def allowed(self, state: State) -> Tensor:
         """[B, A] The actions that the masks leave open. Imagined masks never close them all."""
+        if not self.schema.allowed:
+            return torch.ones(state.known.shape[0], self.closes.shape[1], dtype=torch.bool)
         closed = (state.known.detach() @ self.closes).round()
         return closed == closed.amin(-1, keepdim=True)
 
@@ -124,7 +134,8 @@ class WorldModel(nn.Module):
         at = Situation.unguarded(state.belief, state.cell, self._choices(state).softmax(-1))
         rulebook, guardian = self.guard
         if rulebook.rules:
-            at = at._replace(lawful=review.lawful if review else self.lawful(state))
+            lawful = review.lawful if review else None
+            at = at._replace(lawful=self.lawful(state) if lawful is None else lawful)
         if guardian is None:
             return at
         familiar = review.familiar[:, None] if review else True

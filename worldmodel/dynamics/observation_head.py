@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from worldmodel.dynamics.layout import Layout, Row
 from worldmodel.dynamics.prototypes import nearest
 from worldmodel.logs.schema import CLIP, Feature
+from worldmodel.memo import Memo
 from worldmodel.networks import quantile, zeroed
 
 NO_SPREAD = 1e-4
@@ -28,7 +29,7 @@ class Columns(NamedTuple):
     """[B, continuous slots]"""
     std: Tensor
     log_codes: Tensor
-    """[B, coded columns, most codes] Log-probabilities."""
+    """[most codes, coded columns, B] Log-probabilities. Short axes are slow as last ones."""
     measured_logit: Tensor
     """[B, columns with gaps]"""
 
@@ -62,7 +63,9 @@ class ObservationHead(nn.Module):
     mixing: Tensor
     """[continuous slots, the same] A square root of the correlation of the columns' noise."""
     coded: Tensor
-    """[coded columns, most codes] The slot of each code, or -1."""
+    """[most codes, coded columns] The slot of each code, or -1."""
+    origin: Tensor
+    """[V] Each slot's place among the continuous ones, followed by all of `coded`."""
     emphasis: Tensor
     """[columns] The weight of each in the loss."""
 
@@ -76,8 +79,11 @@ class ObservationHead(nn.Module):
         first = (layout.code == 0).nonzero()
         sizes = torch.tensor([f.n_codes for f in features if f.n_codes], dtype=torch.long)
         codes = torch.arange(max(1, *(f.n_codes for f in features)))
-        coded = torch.where(codes < sizes[:, None], first + codes, -1)
+        coded = torch.where(codes < sizes[:, None], first + codes, -1).T.contiguous()
         self.register_buffer("coded", coded, persistent=False)
+        origin = torch.cat([self.continuous, coded.flatten()]).argsort()[-layout.n_slots :]
+        self.register_buffer("origin", origin, persistent=False)
+        self.memo = Memo[Tensor]()
         self.register_buffer("emphasis", torch.ones(layout.n_columns), persistent=False)
 
         # A prototype's score is mostly a function of its values, so that like rows share evidence.
@@ -100,74 +106,87 @@ class ObservationHead(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[B, K] Scores of the prototypes."""
-        squashed = self.prototypes.clamp(-3, 3)
-        keys = self.shared_keys(torch.cat([squashed, squashed.square() / 3], dim=-1))
-        return F.linear(hidden, keys + self.own.weight, self.own.bias)
+
+        def keys() -> Tensor:
+            squashed = self.prototypes.clamp(-3, 3)
+            shared = self.shared_keys(torch.cat([squashed, squashed.square() / 3], dim=-1))
+            return shared + self.own.weight
+
+        sources = self.prototypes, self.shared_keys.weight, self.own.weight
+        return F.linear(hidden, self.memo(keys, *sources), self.own.bias)
+
+    def _numbers(self, slots: Tensor) -> Tensor:
+        """The continuous ones of slots [..., V]."""
+        return slots[..., self.continuous] if self.layout.has_codes else slots
+
+    def _codes(self, slots: Tensor) -> Tensor:
+        """[most codes, coded columns, B] The others of slots [B, V]. Padding repeats the first."""
+        return F.embedding(self.coded.clamp(min=0), slots.T.contiguous())
 
     def columns(self, hidden: Tensor, known: Tensor, prototype: Tensor) -> Columns:
-        layout, continuous = self.layout, self.continuous
+        layout, n_gaps = self.layout, len(self.layout.gaps)
         mixed = F.silu(self.mix(hidden) + self.around(prototype))
-        output = self.output(mixed)
-        shift, gap_shift, keep, log_scale = output.split(
-            [layout.n_slots, layout.n_inputs - layout.n_slots, layout.n_slots, len(continuous)], -1
-        )
-        centre, fresh = prototype.split([layout.n_slots, gap_shift.shape[1]], dim=-1)
-
-        spread = self.spread[continuous]
-        towards_known = (keep[:, continuous] + 0.5) * (known - centre)[:, continuous]
-        departure = (spread * shift[:, continuous] + towards_known) * (spread > NO_SPREAD)
-        std = spread * (0.01 + F.softplus(log_scale + 0.5))
-
-        scores = (centre.clamp(min=0) + 1e-4).log() + shift + keep * known
-        # Neighbouring levels of a scale share evidence, through a slope and a curvature.
-        scores = (
-            scores
-            + mixed @ self.trend @ torch.cat([layout.scales, layout.scales.square() / 2], 1).T
-        )
-        log_codes = scores[:, self.coded].masked_fill(self.coded < 0, -1e4).log_softmax(-1)
-        measured_logit = fresh.logit(1e-3) + gap_shift
-        return Columns(centre[:, continuous] + departure, std, log_codes, measured_logit)
+        sizes = [layout.n_slots, n_gaps, layout.n_slots, len(self.continuous)]
+        shift, gap_shift, keep, log_scale = self.output(mixed).float().split(sizes, -1)
+        centre, fresh = prototype.split(sizes[:2], dim=-1)
+        mean, std, log_codes = log_scale, log_scale, known.new_zeros(1, 0, len(known))
+        if len(self.continuous):
+            spread = self.spread[: layout.n_slots]
+            departure = torch.addcmul(spread * shift, keep + 0.5, known - centre)
+            mean = self._numbers(torch.addcmul(centre, departure, (spread > NO_SPREAD).float()))
+            std = self._numbers(spread) * (0.01 + F.softplus(log_scale + 0.5))
+        if layout.has_codes:
+            scores = torch.addcmul((centre.clamp(min=0) + 1e-4).log() + shift, keep, known)
+            # Neighbouring levels of a scale share evidence, through a slope and a curvature.
+            trend = self.trend @ torch.cat([layout.scales, layout.scales.square() / 2], 1).T
+            padding = (self.coded < 0)[..., None] * -1e4
+            log_codes = (self._codes(scores + mixed @ trend) + padding).log_softmax(0)
+        return Columns(mean, std, log_codes, fresh.logit(1e-3) + gap_shift if n_gaps else fresh)
 
     def around_row(self, hidden: Tensor, known: Tensor, row: Row) -> Fit:
-        owner = nearest(self.layout.inputs(self.layout.update(known, row)), self.prototypes)
-        columns = self.columns(hidden, known, self.prototypes[owner])
-
-        spread = self.spread[self.continuous]
-        counted = row.measured[:, self.layout.column[self.continuous]] * (spread > NO_SPREAD)
+        layout = self.layout
+        owner = nearest(layout.inputs(layout.update(known, row)), self.prototypes)
+        columns = self.columns(hidden, known, self.prototypes.index_select(0, owner))
+        measured = row.measured
+        if layout.has_codes:
+            measured = measured[:, layout.column[self.continuous]]
+        counted = measured * (self.spread[self.continuous] > NO_SPREAD).float()
         columns = columns._replace(std=columns.std + NO_SPREAD / 100)
-        error = (row.values[:, self.continuous] - columns.mean) / columns.std
-        return Fit(owner, columns, error, counted)
+        return Fit(
+            owner, columns, (self._numbers(row.values) - columns.mean) / columns.std, counted
+        )
 
     def loss(self, hidden: Tensor, logits: Tensor, known: Tensor, row: Row) -> Tensor:
         """[B] Negative log-likelihood of the next row. Values that are missing do not count."""
         owner, columns, error, counted = self.around_row(hidden, known, row)
-        # Gaussian out to three deviations, then Laplace, so that an outlier cannot rule a batch.
-        gaussian = F.huber_loss(error, torch.zeros_like(error), reduction="none", delta=3.0)
-        codes = row.values[:, self.coded] * (self.coded >= 0)
-        gaps = F.binary_cross_entropy_with_logits(
-            columns.measured_logit, row.measured[:, self.layout.gaps], reduction="none"
-        )
-        numbers = (gaussian + columns.std.log()) * counted
-        # The gradient of a well-predicted column grows as 1 / std, and would drown out the reward
-        # in the shared layers. It is scaled back (Seitzer et al., 2022); the value is unchanged.
-        weight = (
-            (columns.std / self.spread[self.continuous].clamp(min=NO_SPREAD)).detach().clamp(max=1)
-        )
-        weight = weight / max(1, len(self.continuous)) ** 0.5
-        emphasis = self.emphasis[self.layout.column]
-        return (
-            F.cross_entropy(logits, owner, reduction="none")
-            + torch.lerp(numbers.detach(), numbers, weight) @ emphasis[self.continuous]
-            - (codes * columns.log_codes).sum(-1) @ emphasis[self.coded[:, 0]]
-            + gaps @ self.emphasis[self.layout.gaps]
-        )
+        layout, emphasis = self.layout, self.emphasis[self.layout.column]
+        loss = F.cross_entropy(logits, owner, reduction="none")
+        if len(self.continuous):
+            # Gaussian to three deviations, then Laplace, so that an outlier cannot rule a batch.
+            gaussian = F.huber_loss(error, torch.zeros_like(error), reduction="none", delta=3.0)
+            numbers = (gaussian + columns.std.log()) * counted
+            # The gradient of a well-predicted column grows as 1 / std, and would drown out the
+            # reward in the shared layers. It is scaled back (Seitzer et al., 2022).
+            weight = columns.std.detach() / self.spread[self.continuous].clamp(min=NO_SPREAD)
+            weight = weight.clamp(max=1) / len(self.continuous) ** 0.5
+            numbers = torch.lerp(numbers.detach(), numbers, weight)
+            loss = loss + (numbers * emphasis[self.continuous]).sum(-1)
+        if layout.has_codes:
+            weight = (emphasis[self.coded] * (self.coded >= 0))[..., None]
+            loss = loss - (weight * self._codes(row.values) * columns.log_codes).sum((0, 1))
+        if len(layout.gaps):
+            gaps = F.binary_cross_entropy_with_logits(
+                columns.measured_logit, row.measured[:, layout.gaps], reduction="none"
+            )
+            loss = loss + (gaps * self.emphasis[layout.gaps]).sum(-1)
+        return loss
 
     def luck(self, n: int, generator: torch.Generator | None = None) -> Luck:
         return Luck(
             torch.rand(n, generator=generator),
             torch.randn(n, len(self.continuous), generator=generator) @ self.mixing.T,
-            torch.rand(n, len(self.coded), generator=generator),
-            torch.rand(n, self.layout.n_inputs - self.layout.n_slots, generator=generator),
+            torch.rand(n, self.coded.shape[1], generator=generator),
+            torch.rand(n, len(self.layout.gaps), generator=generator),
         )
 
     def draw(self, hidden: Tensor, shares: Tensor, known: Tensor, luck: Luck) -> tuple[Row, Tensor]:
@@ -176,24 +195,24 @@ class ObservationHead(nn.Module):
         Numbers are reparameterised. Choices pass gradients straight through.
         """
         layout, drawn_prototype = self.layout, quantile(shares, luck.prototype)
-        prototype = self.prototypes[drawn_prototype]
+        prototype = self.prototypes.index_select(0, drawn_prototype)
         if shares.requires_grad:
             prototype = _straight_through(prototype, shares @ self.prototypes)
         columns = self.columns(hidden, known, prototype)
-
-        chances = columns.log_codes.exp()
-        drawn = F.one_hot(quantile(chances, luck.codes), chances.shape[-1])
-        real = self.coded >= 0
-        values = known.new_zeros(known.shape)
-        values[:, self.continuous] = (columns.mean + columns.std * luck.numbers).clamp(-CLIP, CLIP)
-        values[:, self.coded[real]] = _straight_through(drawn, chances)[:, real]
-
-        chance = columns.measured_logit.sigmoid()
+        values = torch.addcmul(columns.mean, columns.std, luck.numbers).clamp(-CLIP, CLIP)
+        if layout.has_codes:
+            chances = columns.log_codes.softmax(0)
+            total = chances.detach().cumsum(0)
+            reached = (total > luck.codes.T * total[-1]).float()
+            drawn = _straight_through(reached.diff(dim=0, prepend=0 * reached[:1]), chances)
+            values = torch.cat([values.T, drawn.flatten(0, 1)]).index_select(0, self.origin).T
         measured = known.new_ones(len(known), layout.n_columns)
-        measured[:, layout.gaps] = _straight_through(luck.gaps < chance, chance)
-        return Row(values, measured), drawn_prototype
+        if len(layout.gaps):
+            chance = columns.measured_logit.sigmoid()
+            measured[:, layout.gaps] = _straight_through((luck.gaps < chance).float(), chance)
+        return Row(values.contiguous(), measured), drawn_prototype
 
 
 def _straight_through(drawn: Tensor, expected: Tensor) -> Tensor:
     """The drawn value, with the gradient of its expectation (Bengio et al., 2013)."""
-    return drawn + (expected - expected.detach())
+    return drawn + (expected - expected.detach()) if expected.requires_grad else drawn

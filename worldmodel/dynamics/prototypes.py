@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor, nn
 
+from worldmodel.devices import can_look
 from worldmodel.dynamics.layout import Layout, Row
 from worldmodel.logs.schema import Feature
+from worldmodel.memo import Memo
 from worldmodel.networks import in_chunks
 
 
@@ -18,20 +20,29 @@ class Prototypes(nn.Module):
         super().__init__()
         self.layout = Layout(features)
         self.register_buffer("rows", torch.zeros(n, self.layout.n_inputs))
+        self.memo = Memo[Tensor]()
 
     def nearest(self, filled: Row) -> Tensor:
         """[B] The cell of each row."""
-        return nearest(self.layout.inputs(self.layout.own(filled)).detach(), self.rows)
+        lengths = self.memo(lambda: self.rows.square().sum(-1), self.rows)
+        return nearest(self.layout.inputs(self.layout.own(filled)), self.rows, lengths)
 
 
-def nearest(points: Tensor, centres: Tensor) -> Tensor:
-    """The index of the closest of centres [K, D] to each of points [N, D]."""
-    lengths = centres.square().sum(-1)
+def nearest(points: Tensor, centres: Tensor, lengths: Tensor | None = None) -> Tensor:
+    """The index of the closest of centres [K, D] to each of points [N, D].
+
+    `lengths` [K] are the centres' squared ones, if known.
+    """
+    lengths = centres.square().sum(-1) if lengths is None else lengths
 
     def closest(chunk: Tensor) -> Tensor:
-        return torch.addmm(lengths, chunk, centres.T, alpha=-2).min(-1).indices
+        distances = torch.addmm(lengths, chunk, centres.T, alpha=-2)
+        if can_look(distances):  # NumPy's is ten times as fast.
+            return torch.from_numpy(distances.numpy().argmin(-1))
+        return distances.argmin(-1)
 
-    return in_chunks(closest, points, 4096)
+    with torch.autocast(points.device.type, enabled=False):
+        return in_chunks(closest, points.detach(), 512)
 
 
 def find_prototypes(points: Tensor, most: int, iterations: int = 8) -> Tensor:

@@ -61,7 +61,7 @@ class RewardHead(nn.Module):
 
     def forward(self, hidden: Tensor) -> RewardLogits:
         return RewardLogits(
-            self.end(hidden)[:, 0], self.terms(hidden).unflatten(-1, self.low.shape)
+            self.end(hidden)[:, 0].float(), self.terms(hidden).float().unflatten(-1, self.low.shape)
         )
 
     def means(self, logits: RewardLogits) -> Tensor:
@@ -69,9 +69,12 @@ class RewardHead(nn.Module):
         terms = self.low + self.span * logits.terms.sigmoid()
         return torch.where(self.copied, terms.flip(1), terms)
 
+    def end_chance(self, logits: RewardLogits) -> Tensor:
+        return logits.end.sigmoid() * self.can_end
+
     def expected(self, logits: RewardLogits) -> tuple[Tensor, Tensor]:
         """The chance [B] that the episode ends, and the mean reward [B] over both cases."""
-        end = logits.end.sigmoid() * self.can_end
+        end = self.end_chance(logits)
         going_on, ending = self.means(logits).sum(-1).unbind(1)
         return end, torch.lerp(going_on, ending, end)
 

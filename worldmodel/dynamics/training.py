@@ -8,13 +8,13 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from torch import Tensor
 
 from worldmodel.dynamics.cores import CoreName, shrink
-from worldmodel.dynamics.model import Sizes, WorldModel
-from worldmodel.logs.batches import Shuffled, in_order
+from worldmodel.dynamics.model import Sizes, WorldModel, default_width
+from worldmodel.logs.batches import Shuffled, in_order, some_of
 from worldmodel.logs.episodes import Episodes
 from worldmodel.logs.schema import Schema
 from worldmodel.training import Metrics, Stage, follow, require_finite
 
-AVERAGING_RATE = 0.03
+AVERAGING_RATE, VALIDATION_ROWS = 0.03, 40_000
 PATIENCE = 5
 """Training stops after this many validations in a row without a new best."""
 
@@ -23,7 +23,8 @@ class FitModel(Stage):
     """Fit the world model, and keep the running average of weights that validates best.
 
     Args:
-        width: Size of the belief. Hidden layers are up to twice as wide.
+        width: Size of the belief. Hidden layers are up to twice as wide. By default it is
+            64 for narrow logs, and otherwise 128.
         memory: Size of the recurrent state.
         core: The recurrent core: `gru`, `lstm`, `ssm` or `none`.
         init_scale: Multiplies the core's initial weights.
@@ -38,10 +39,12 @@ class FitModel(Stage):
     EPOCHS = 12
     relevant: Tensor | None = None
     """[observed columns] Those to spend the model on, if not all."""
+    archive: tuple[Episodes, Tensor] | None = None
+    """If `prepare` gets only a sample: all the episodes, and which of them are for training."""
 
     def __init__(
         self,
-        width: PositiveInt = 128,
+        width: PositiveInt | None = None,
         memory: PositiveInt = 64,
         prototypes: PositiveInt = 1024,
         batch_rows: PositiveInt = 1024,
@@ -54,7 +57,7 @@ class FitModel(Stage):
     ) -> None:
         super().__init__(learning_rate, weight_decay)
         self.sizes = Sizes(
-            width=width, memory=memory, prototypes=prototypes, core=core, members=members
+            width=width or 0, memory=memory, prototypes=prototypes, core=core, members=members
         )
         self.batch_rows, self.init_scale = batch_rows, init_scale
         self.weights = {"reward": outcome_weight, "ending": outcome_weight}
@@ -62,13 +65,15 @@ class FitModel(Stage):
         self.best_weights: dict[str, Tensor] = {}
 
     def prepare(self, schema: Schema, train: Episodes, validation: Episodes) -> None:
+        self.sizes.width = self.sizes.width or default_width(schema)
         self.learner = WorldModel.for_logs(schema, train, self.sizes, self.relevant)
         shrink(self.learner.encoder.core, self.init_scale)
         # The average is free of the noise of single updates, so an early stop loses little.
         self.model = copy.deepcopy(self.learner).eval().requires_grad_(False)
-        self.validation = validation
+        self.validation = some_of(validation, VALIDATION_ROWS)
         rows = min(self.batch_rows, max(256, train.n_rows // 64))
-        self.batches = Shuffled(train, rows)
+        source, among = self.archive or (train, torch.arange(len(train)))
+        self.batches = Shuffled(source, self.share_of(rows), exact=True, among=self.shard(among))
         self.updates_per_epoch = min(125, 10 + math.ceil(5 * train.n_rows / rows))
 
     def loss(self) -> tuple[Tensor, Metrics]:
@@ -89,7 +94,7 @@ class FitModel(Stage):
         if loss < self.best_loss:
             self.best_loss, self.since_best = float(loss), 0
             self.best_weights = copy.deepcopy(self.model.state_dict())
-        self.trainer.should_stop |= self.since_best >= PATIENCE
+        self.trainer.should_stop |= self.trainer.strategy.broadcast(self.since_best >= PATIENCE)
         return parts | {"loss": loss}
 
     def on_train_end(self) -> None:

@@ -7,12 +7,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from worldmodel.dynamics.encoder import State
-from worldmodel.dynamics.layout import ActionEmbedding
+from worldmodel.dynamics.layout import ActionEmbedding, rows_of
 from worldmodel.dynamics.observation_head import ObservationHead
 from worldmodel.dynamics.reward_head import RewardHead, RewardLogits
 from worldmodel.logs.episodes import Episodes
 from worldmodel.logs.schema import Schema
-from worldmodel.networks import pick
+from worldmodel.memo import Memo
 
 
 class Prediction(NamedTuple):
@@ -57,15 +57,19 @@ class Dynamics(nn.Module):
         self.reward = RewardHead(width, len(schema.reward_terms))
         self.tilt = nn.Parameter(torch.zeros(n_prototypes, schema.n_actions), requires_grad=False)
         self.register_buffer("worth", torch.zeros(n_prototypes))
+        self.is_tilted = Memo[bool]()
 
     def forward(self, state: State, action: Tensor) -> Prediction:
         """For actions as indices [B] or one-hot rows [B, A], which scale and shift the belief."""
-        scale, shift = self.action(action).chunk(2, dim=-1)
-        hidden = F.silu(self.join(F.silu(torch.addcmul(shift, self.read(state.belief), 1 + scale))))
+        scales, shifts = self.action.table().chunk(2, dim=-1)
+        scale, shift = rows_of(1 + scales, action), rows_of(shifts.contiguous(), action)
+        hidden = F.silu(self.join(F.silu(torch.addcmul(shift, self.read(state.belief), scale))))
         prototypes, reward = self.observation.logits(hidden), self.reward(hidden)
-        if self.tilt.requires_grad or self.tilt.any():
-            tilts = self.tilt.index_select(0, state.cell)
-            amount = (tilts * action).sum(-1) if action.is_floating_point() else pick(tilts, action)
+        if self.is_tilted(lambda: self.tilt.requires_grad or bool(self.tilt.any()), self.tilt):
+            if action.is_floating_point():
+                amount = (self.tilt[state.cell] * action).sum(-1)
+            else:
+                amount = self.tilt[state.cell, action.clamp(min=0)]
             prototypes = torch.addr(prototypes, amount, self.worth - self.worth.mean())
             reward = self.reward.tilt(reward, amount, self.worth[state.cell])
         return Prediction(hidden, prototypes, reward)

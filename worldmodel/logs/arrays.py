@@ -9,7 +9,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from worldmodel.errors import InputError, needing
-from worldmodel.logs.table import Sheet
+from worldmodel.logs.sheets import Sheet
 
 MINARI_KEYS = ("observations", "actions", "rewards", "terminations")
 MOST_VALUES = 2000

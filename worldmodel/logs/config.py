@@ -121,6 +121,7 @@ class DataConfig(Section):
     annotations: str | None = None
     annotations_follow: Literal["logged", "target"] | None = None
     allow_leaks: Names = []
+    sample: int | None = Field(None, ge=1000)
     decimal: Literal[".", ","] | None = None
     time_format: str | None = None
     time_zone: str | None = None
@@ -145,7 +146,9 @@ class DataConfig(Section):
             raise ValueError("events need `time`, and take no annotations or masks")
         if self.annotations and not self.time:
             raise ValueError("annotations are matched by episode and time, so give `time`")
-        if self.episode is None and (key := self._first_given("group", "outcome", "terminated")):
+        if self.episode is None and (
+            key := self._first_given("group", "outcome", "terminated", "sample")
+        ):
             raise ValueError(f"one series has no {key}. Name the `episode` column, or remove it")
         if self.is_continuous and self.annotations:
             raise ValueError("annotations need episodes, and actions that are choices or bins")

@@ -6,9 +6,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from worldmodel.logs.store import Store
+
 UNKNOWN = -1
 """The index of an action that was not recorded."""
-BY_ROW = ("obs", "action", "reward", "source", "propensity", "cost", "lawful", "familiar", "levers")
+BY_ROW = ("action", "reward", "source", "propensity", "cost", "lawful", "familiar", "levers")
 
 
 def offsets_of(lengths: Tensor) -> Tensor:
@@ -45,11 +47,13 @@ class Episodes:
     cost: Tensor | None = None
     """[N, C] The cost of each constraint. NaN where it is not known."""
     lawful: Tensor | None = None
-    """[N, A] What the masks and the hard rules leave a policy. Practice may have done otherwise."""
+    """[N, A] What the masks and any hard rules leave a policy. Practice may have done otherwise."""
     familiar: Tensor | None = None
     """[N] False where the latest raw values hold something that training never saw."""
     levers: Tensor | None = None
     """[N, 2, D] The continuous actions before and at each decision, as z-scores or NaN."""
+    store: Store | None = None
+    """It holds `obs`, if that is not in memory."""
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -82,12 +86,12 @@ class Episodes:
 
     @cached_property
     def is_last(self) -> Tensor:
-        return self.step == self.lengths[self.episode] - 1
+        return torch.zeros(self.n_rows, dtype=torch.bool).index_fill_(0, self.last_rows, True)
 
     @cached_property
     def ends(self) -> Tensor:
         """[N] True on the last row of an episode that really ended."""
-        return self.is_last & self.terminated[self.episode]
+        return self.is_last.index_put((self.last_rows,), self.terminated)
 
     @cached_property
     def acted(self) -> Tensor:
@@ -104,7 +108,7 @@ class Episodes:
 
     @property
     def has_next(self) -> Tensor:
-        return ~self.is_last | self.has_final[self.episode]
+        return (~self.is_last).index_put((self.last_rows,), self.has_final)
 
     def select(self, index: Tensor) -> "Episodes":
         """The episodes with these indices, in this order."""
@@ -119,33 +123,37 @@ class Episodes:
             group=self.group[index],
         )
 
-    def within(self, horizon: int | None) -> "Episodes":
-        """Each episode's first `horizon` decisions. Longer episodes become cut ones."""
-        if horizon is None or self.lengths.max() <= horizon:
+    def numbered(self) -> "Episodes":
+        """With each row's own index as its source."""
+        return replace(self, source=torch.arange(self.n_rows))
+
+    def within(self, horizon: Tensor | int | None) -> "Episodes":
+        """Each episode's first `horizon` decisions, or its own [E]. Longer ones become cut ones."""
+        if horizon is None or not (longer := self.lengths > horizon).any():
             return self
-        longer = self.lengths > horizon
-        following = self.obs[torch.minimum(self.first_rows + horizon, self.last_rows)]
+        lengths = self.lengths.clamp(max=horizon)
+        following = self.seen_at(torch.minimum(self.first_rows + horizon, self.last_rows))
         return replace(
             self._with_rows(
-                (self.step < horizon).nonzero()[:, 0], offsets_of(self.lengths.clamp(max=horizon))
+                (self.step < lengths[self.episode]).nonzero()[:, 0], offsets_of(lengths)
             ),
             final_obs=torch.where(longer[:, None], following, self.final_obs),
             has_final=self.has_final | longer,
             terminated=self.terminated & ~longer,
         )
 
+    def seen_at(self, rows: Tensor) -> Tensor:
+        return self.store.gather(rows) if self.store else self.obs.index_select(0, rows)
+
     def _with_rows(self, rows: Tensor, offsets: Tensor) -> "Episodes":
         parts = {name: part for name in BY_ROW if (part := getattr(self, name)) is not None}
         return replace(
             self,
             offsets=offsets,
+            obs=self.seen_at(rows),
+            store=None,
             **{name: part.index_select(0, rows) for name, part in parts.items()},
         )
-
-    def pad(self, values: Tensor, fill: float = 0.0) -> Tensor:
-        """[N, ...] to [E, T, ...], with `fill` after each episode's last row."""
-        padded = values.new_full((len(self), int(self.lengths.max()), *values.shape[1:]), fill)
-        return padded.index_put((self.episode, self.step), values)
 
     def total(self, values: Tensor) -> Tensor:
         """[N] to [E]: the sum over each episode."""

@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from worldmodel.errors import InputError
 from worldmodel.logs import cells
 from worldmodel.logs.config import DataConfig
-from worldmodel.logs.table import Sheet, Table, plain
+from worldmodel.logs.sheets import Sheet, plain
+from worldmodel.logs.table import Table
 from worldmodel.logs.timeline import numbered, read_times
 
 log = logging.getLogger(__name__)

@@ -32,6 +32,11 @@ class Categories(NamedTuple):
 Columns = Mapping[str, Tensor | Categories]
 
 
+def _constant(value: float) -> Tensor:
+    """Filled where it is needed, since a copy from the host would stall a device."""
+    return torch.full((), value, dtype=torch.float64)
+
+
 def _unless_missing(result: Tensor, *inputs: Tensor) -> Tensor:
     missing = reduce(torch.logical_or, [x.isnan() for x in inputs])
     return torch.where(missing, torch.nan, result.to(inputs[0].dtype))
@@ -47,7 +52,7 @@ def _not(a: Tensor) -> Tensor:
 
 
 def _and(a: Tensor, b: Tensor) -> Tensor:
-    both = torch.where((a == 0) | (b == 0), 0.0, _unless_missing(torch.tensor(True), a, b))
+    both = torch.where((a == 0) | (b == 0), 0.0, _unless_missing(torch.ones(()), a, b))
     return _sloped(both, a * b)
 
 
@@ -154,11 +159,11 @@ class Expression:
         if isinstance(node, exp.Case):
             return self._case(node, columns)
         if isinstance(node, exp.Boolean) or node.is_number:
-            return torch.tensor(float(node.this), dtype=torch.float64)
+            return _constant(float(node.this))
         if isinstance(node, exp.Column) and isinstance(value := columns[node.name], Tensor):
             return value
         if node.is_string and node.name.lower() in TRUTH:
-            return torch.tensor(TRUTH[node.name.lower()], dtype=torch.float64)
+            return _constant(TRUTH[node.name.lower()])
         raise InputError(
             f"{self.label}: {node.sql()} is text where a number is needed. "
             "Text can only be compared with text, as in mode = 'auto'."
@@ -197,10 +202,11 @@ class Expression:
     def _code(self, node: exp.Expr, held: Tensor | Categories | None, names: list[str]) -> Tensor:
         """One side of a comparison of text, as positions among the names of both sides."""
         if isinstance(held, Categories):
-            position = torch.tensor([names.index(name.lower()) for name in held.names])
+            own = [names.index(name.lower()) for name in held.names]
+            position = torch.tensor(own, device="cpu").to(held.codes.device, non_blocking=True)
             return _unless_missing(position[held.codes.nan_to_num().long()], held.codes)
         if isinstance(node, exp.Literal) and node.name.strip().lower() in names:
-            return torch.tensor(names.index(node.name.strip().lower()), dtype=torch.float64)
+            return _constant(names.index(node.name.strip().lower()))
         raise InputError(
             f"{self.label}: {node.sql()} is not a value of the column that it is compared with. "
             f"Its values are: {', '.join(names[:20])}. Write them in single quotes."

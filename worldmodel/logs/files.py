@@ -1,10 +1,6 @@
 """Read files and frames into a `Table`. Text stays text until a column's role is known."""
 
-import csv
 import glob
-import lzma
-import zipfile
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,14 +8,14 @@ from typing import Any
 import polars as pl
 
 from worldmodel.errors import InputError
-from worldmodel.logs import arrays, text_files
+from worldmodel.logs import arrays, limits, text_files
 from worldmodel.logs.cells import to_series
-from worldmodel.logs.table import Sheet, Table
+from worldmodel.logs.sheets import Sheet, readable
+from worldmodel.logs.table import Table
 
 PARQUET, ARRAYS = (".parquet", ".pq"), (".npz", ".h5", ".hdf5")
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods")
 KNOWN = (*PARQUET, *ARRAYS, *WORKBOOKS, *text_files.UNPACK, ".zip", ".csv", ".tsv", ".txt", ".dat")
-DAMAGED = (OSError, EOFError, ValueError, csv.Error, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
 
 def find_files(pattern: str) -> list[Path]:
@@ -38,7 +34,10 @@ def find_files(pattern: str) -> list[Path]:
 
 def read_table(pattern: str, wanted: list[str], decimal: str | None = None) -> Table:
     """`wanted` names help to find the header."""
-    return Table([sheet for path in find_files(pattern) for sheet in _read(path, wanted)], decimal)
+    paths = find_files(pattern)
+    cells = sum(_cells_in(path) for path in paths if path.suffix.lower() in PARQUET)
+    sheets = (_read(path, wanted, cells > limits.STREAMED_CELLS) for path in paths)
+    return Table([sheet for own in sheets for sheet in own], decimal)
 
 
 def from_frame(frame: Any, decimal: str | None = None) -> Table:
@@ -53,19 +52,20 @@ def from_frame(frame: Any, decimal: str | None = None) -> Table:
     return Table([Sheet("the data frame", list(map(str, frame.columns)), cells, 1)], decimal)
 
 
-def _read(path: Path, wanted: list[str]) -> list[Sheet]:
+def _cells_in(path: Path) -> int:
+    with readable(path):
+        cells = pl.scan_parquet(path, glob=False, hive_partitioning=False)
+        return cells.select(pl.len()).collect().item() * len(cells.collect_schema())
+
+
+def _read(path: Path, wanted: list[str], streamed: bool) -> list[Sheet]:
     suffix = path.suffix.lower()
-    try:
+    with readable(path):
         if suffix in PARQUET:
-            cells = pl.read_parquet(path, glob=False)
-            return [Sheet(str(path), cells.columns, cells, first_row=1)]
+            cells = pl.scan_parquet(path, glob=False, hive_partitioning=False)
+            header = cells.collect_schema().names()
+            return [Sheet(str(path), header, cells if streamed else cells.collect(), first_row=1)]
         if suffix in ARRAYS:
             return [arrays.read_arrays(path)]
-        return (text_files.read_workbook if suffix in WORKBOOKS else text_files.read_text)(
-            path, wanted
-        )
-    except InputError:
-        raise
-    except (*DAMAGED, pl.exceptions.PolarsError) as error:
-        cause = str(error).splitlines()[0]
-        raise InputError(f"{path}: cannot be read as a table ({cause}). Save it again.") from error
+        read = text_files.read_workbook if suffix in WORKBOOKS else text_files.read_text
+        return read(path, wanted)

@@ -69,9 +69,9 @@ def _fault(values: NDArray, logs: Logs) -> tuple[int, int, str] | None:
     closed = ~logs.schema.open_actions(logs.episodes.obs).numpy()
     for row, column in np.argwhere(closed & (values > 0))[:1]:
         return row, column, "is the probability of an action that data.allowed forbids there."
-    assert logs.episodes.lawful is not None
-    for row, column in np.argwhere(~logs.episodes.lawful.numpy() & (values > 0))[:1]:
-        return row, column, "is the probability of an action that the rules forbid there."
+    if (lawful := logs.episodes.lawful) is not None:
+        for row, column in np.argwhere(~lawful.numpy() & (values > 0))[:1]:
+            return row, column, "is the probability of an action that the rules forbid there."
     return None
 
 

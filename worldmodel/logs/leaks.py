@@ -21,7 +21,7 @@ from worldmodel.logs.config import DataConfig
 from worldmodel.logs.reading import Logs
 from worldmodel.logs.rewards import Formula
 from worldmodel.logs.schema import MOST_LEVELS, ActionColumn
-from worldmodel.logs.table import plain
+from worldmodel.logs.sheets import plain
 
 MOST_ROWS, FEW_LEVELS = 60_000, 5
 MOSTLY, FLAG, CLOSE, SURE, EXACT = 0.6, 0.95, 0.99, 0.995, 0.999
@@ -34,12 +34,13 @@ class Suspects:
         episodes, at, self.logs, self.config = logs.episodes, logs.timeline, logs, config
         rows = logs.rows("train", "validation").nonzero()[:MOST_ROWS, 0].numpy()
         self.seen, self.acted, self.earlier = at.seen[rows], at.acted[rows], at.earlier[rows]
-        self.continues = (episodes.step > 0).numpy()[rows]
+        own = np.searchsorted(at.offsets, rows, "right") - 1
+        self.continues = rows > at.first[own]
         self.first, self.last = ~self.continues, episodes.ends.numpy()[rows]
-        reward, own = episodes.reward.nansum(1).double(), episodes.episode.numpy()[rows]
+        reward = episodes.reward.nansum(1).double()
         so_far = reward.cumsum(0)
         self.to_come = (so_far[episodes.last_rows[own]] - so_far[rows] + reward[rows]).numpy()
-        self.results = {"return": episodes.total(reward).numpy()[own]}
+        self.results = {"return": np.add.reduceat(reward.numpy(), at.first)[own]}
         self.is_long = self.first.mean() < 0.5
         if config.outcome or self.is_long:
             # Without an outcome, what the last step paid stands for one.

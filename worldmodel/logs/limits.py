@@ -9,6 +9,16 @@ MOST_ACTIONS = 1024
 MOST_CATEGORIES = 500
 MOST_COLUMNS, MOST_LEVERS, MOST_STEPS = 2000, 32, 100_000
 MOST_PREDICTED, MOST_VALUED = 128, 2000
+STREAMED_CELLS = 120_000_000
+"""Parquet files with more cells than this, in all, are read a column at a time."""
+MOST_NUMBERS, SAMPLED_NUMBERS = 2_000_000_000, 300_000_000
+
+
+def default_sample(table: Table, schema: Schema) -> int | None:
+    """The decisions that the stages work on, if not all. Each takes some hundreds of numbers."""
+    each = 250 + 3 * sum(f.n_codes or 1 for f in schema.features) + 10 * schema.n_actions
+    is_large = table.is_streamed or len(table) * each > MOST_NUMBERS
+    return SAMPLED_NUMBERS // each if is_large else None
 
 
 def refuse_widths(config: DataConfig) -> None:

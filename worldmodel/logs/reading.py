@@ -2,30 +2,43 @@
 
 import hashlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import polars as pl
 import torch
 from torch import Tensor
 
+from worldmodel.devices import moved
 from worldmodel.errors import InputError
-from worldmodel.logs.allowed import mask_column, refuse_broken_masks
+from worldmodel.logs import reviewing
+from worldmodel.logs.allowed import refuse_broken_masks
 from worldmodel.logs.annotations import read_annotations
-from worldmodel.logs.batches import in_order
+from worldmodel.logs.columns import (
+    FeatureColumns,
+    action_column,
+    describe_action,
+    read_levers,
+    read_propensity,
+)
 from worldmodel.logs.config import DataConfig
 from worldmodel.logs.episodes import UNKNOWN, Episodes
 from worldmodel.logs.events import to_steps
 from worldmodel.logs.files import from_frame, read_table
-from worldmodel.logs.limits import refuse_sizes, refuse_widths
+from worldmodel.logs.limits import default_sample, refuse_sizes, refuse_widths
 from worldmodel.logs.rewards import Formula, Rewards, names_in
-from worldmodel.logs.rulebook import Deadlock, Rulebook
+from worldmodel.logs.rulebook import Rulebook
 from worldmodel.logs.schema import ActionColumn, Feature, Lever, Schema
-from worldmodel.logs.splits import Splits, split_by_group, split_by_time
+from worldmodel.logs.splits import Splits, sampled, split_by_group, split_by_time
+from worldmodel.logs.store import Store
 from worldmodel.logs.table import Table
 from worldmodel.logs.timeline import Timeline
+from worldmodel.progress import track
+
+HASHED_ROWS = 16_384
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -33,12 +46,13 @@ class Logs:
     schema: Schema
     episodes: Episodes
     splits: Splits
+    """Of large logs, a random sample of each split's groups."""
+    whole_splits: Splits
     table: Table
     timeline: Timeline
-    columns: dict[str, pl.Series]
-    """The features' raw values in each table row."""
+    columns: FeatureColumns
     choices: dict[str, pl.Series]
-    """The same for the actions."""
+    """The actions' raw values in each table row."""
     formulas: dict[str, Formula]
     """The `reward` and the `outcome`."""
     annotations: Tensor | None
@@ -48,6 +62,21 @@ class Logs:
     """What each column of `episodes.cost` is."""
     rulebook: Rulebook
 
+    def placed(self) -> "Logs":
+        """With its tensors on the default device. Stored rows stay on disk until they are used."""
+        obs, store = self.episodes.obs, self.episodes.store
+        episodes = moved(replace(self.episodes, obs=obs[:0] if store else obs))
+        return replace(
+            self,
+            episodes=replace(episodes, obs=obs) if store else episodes,
+            annotations=moved(self.annotations),
+            rulebook=Rulebook(self.schema, self.rulebook.texts),
+        )
+
+    @property
+    def is_sampled(self) -> bool:
+        return sum(map(len, self.splits)) < len(self.episodes)
+
     def split(self, *names: str) -> Episodes:
         """The episodes of `train`, `validation` or `test`, or of several."""
         return self.episodes.select(self.splits.of(*names))
@@ -55,7 +84,8 @@ class Logs:
     def rows(self, *names: str) -> Tensor:
         """[N] True on the decisions of these splits. A series is split by time."""
         if not self.schema.series:
-            return torch.isin(self.episodes.episode, self.splits.of(*names))
+            chosen = torch.isin(torch.arange(len(self.episodes)), self.splits.of(*names))
+            return chosen.repeat_interleave(self.episodes.lengths)
         row, periods = self.episodes.source, split_by_time(self.episodes.n_rows)
         inside = [(row >= periods[name].start) & (row < periods[name].stop) for name in names]
         return torch.stack(inside).any(0)
@@ -72,8 +102,11 @@ class Logs:
         digest = hashlib.sha256(self.schema.model_dump_json(exclude=unused).encode())
         for field in fields(self.episodes):
             part = getattr(self.episodes, field.name)
-            if part is not None and field.name not in ("cost", "lawful", "familiar"):
-                digest.update(part.nan_to_num(math.inf).numpy().tobytes())
+            if part is not None and field.name not in ("cost", "lawful", "familiar", "store"):
+                for start in range(0, len(part), HASHED_ROWS):
+                    rows = torch.arange(start, min(len(part), start + HASHED_ROWS))
+                    chunk = self.episodes.seen_at(rows) if field.name == "obs" else part[rows]
+                    digest.update(chunk.nan_to_num(math.inf).numpy().tobytes())
         if (cost := self.episodes.cost) is None:
             return digest.hexdigest()
         own = hashlib.sha256(cost.nan_to_num(math.inf).numpy().tobytes())
@@ -133,24 +166,15 @@ def read_logs(
     table.settle_decimal(name for name in used if name not in (config.episode, config.group))
 
     at = Timeline.of(table, config)
-    splits = split_by_group(at.group, seed)
-    in_training = np.isin(at.episode, at.episode[at.seen[at.first[splits.train]]])
-    if config.episode is None:
-        splits = Splits(np.arange(len(at.first)), np.zeros(0, int), np.zeros(0, int))
-        in_training[:] = False
-        in_training[at.seen[split_by_time(len(at.seen))["train"]]] = True
-    # In time order, so that sums round alike however the file's rows are sorted.
-    ordered = np.concatenate([at.seen, at.following[at.last]])
-    training_rows = pl.Series(ordered[(ordered >= 0) & in_training[ordered]], dtype=pl.UInt32)
-
-    columns = {name: _feature_column(table, config, name, at) for name in config.roles}
-    choices = {name: _action_column(table, config, name) for name in config.actions}
+    splits, training_rows = _split(at, config.episode is None, seed)
+    columns = FeatureColumns(table, config, at)
+    choices = {name: action_column(table, config, name) for name in config.actions}
     rewards = Rewards(formulas, table, config, at)
-    described = [_describe_action(table, config, c, training_rows) for c in choices.values()]
+    described = [describe_action(table, config, c, training_rows) for c in choices.values()]
     schema = Schema(
         features=[
             Feature.fit(columns[name][training_rows], role, smooth=config.is_continuous)
-            for name, role in config.roles.items()
+            for name, role in _by_column(table, config.roles.items(), "columns")
         ],
         actions=[column for column in described if isinstance(column, ActionColumn)],
         levers=[column for column in described if isinstance(column, Lever)],
@@ -165,140 +189,79 @@ def read_logs(
     refuse_sizes(table, config, schema, int(at.lengths.max()))
     for name in (*schema.setpoints, *schema.setpoints.values()):
         table.numbers(name, "; a setpoint and its observation are numbers")
-
-    obs, action = schema.encode(columns), schema.encode_actions(choices)
-    refuse_broken_masks(table, config, schema, at, action[at.acted])
-    earlier, final = at.earlier[at.first], at.following[at.last]
-    has_final = torch.from_numpy(final >= 0)
-    episodes = Episodes(
-        offsets=torch.from_numpy(at.offsets),
-        obs=obs if np.array_equal(at.seen, np.arange(len(obs))) else obs[at.seen],
-        action=action[at.acted],
-        reward=rewards.terms,
-        earlier_action=action[earlier].masked_fill(torch.tensor(earlier < 0), UNKNOWN),
-        final_obs=obs[final].masked_fill(~has_final[:, None], torch.nan),
-        has_final=has_final,
-        terminated=rewards.terminated,
-        group=torch.tensor(at.group),
-        source=torch.arange(len(at.acted)),
-        propensity=_propensity(table, config, at, action),
-        levers=_levers(schema, choices, at) if config.is_continuous else None,
-    )
+    episodes = _episodes(table, config, schema, at, columns, choices, rewards)
     rulebook = Rulebook(schema, rules or {})
     cost = [formula.evaluate([formula.expression], config, at) for formula in spent.values()]
     episodes = replace(
         episodes,
         cost=torch.cat(cost, 1).float() if cost else None,
-        lawful=_lawful(rulebook, columns, episodes, table, at),
-        familiar=_familiar(rulebook, columns, episodes, at),
+        lawful=reviewing.lawful(rulebook, columns, episodes, table, at),
+        familiar=reviewing.familiar(rulebook, columns, episodes, at),
     )
     annotations, unused = None, dict[str, int]()
     if config.annotations:
         annotations, unused = read_annotations(config, table, at, schema, episodes.action)
-    raw = columns, choices, formulas
-    return Logs(schema, episodes, splits, table, at, *raw, annotations, unused, spent, rulebook)
+    working = splits
+    if (most := config.sample or default_sample(table, schema)) and not schema.series:
+        working = sampled(splits, at.group, at.lengths, most, seed)
+    raw = table, at, columns, choices, formulas
+    return Logs(schema, episodes, working, splits, *raw, annotations, unused, spent, rulebook)
 
 
-def _familiar(
-    rulebook: Rulebook, columns: dict[str, pl.Series], episodes: Episodes, at: Timeline
-) -> Tensor:
-    familiar = torch.ones(episodes.n_rows, dtype=torch.bool)
-    for i, feature in enumerate(rulebook.schema.features):
-        # Any number is a usual one, and so is a gap where training had them.
-        if feature.n_codes or (not feature.gaps and columns[feature.name].has_nulls()):
-            raw = torch.from_numpy(feature.raw(columns[feature.name])[at.seen, None].astype(float))
-            familiar &= rulebook.usual(episodes.latest(raw), i)[:, 0]
-    return familiar
+def _by_column(table: Table, items: Iterable[Item], description: str) -> Iterable[Item]:
+    return track(items, description, leave=False) if table.is_streamed else items
 
 
-def _lawful(
-    rulebook: Rulebook,
-    columns: dict[str, pl.Series],
-    episodes: Episodes,
+def _split(at: Timeline, is_series: bool, seed: int) -> tuple[Splits, pl.Series]:
+    """With the training rows, in time order so that sums round alike however a file is sorted."""
+    if is_series:
+        splits = Splits(np.arange(len(at.first)), np.zeros(0, int), np.zeros(0, int))
+        in_training = np.zeros(len(at.episode), bool)
+        in_training[at.seen[split_by_time(len(at.seen))["train"]]] = True
+    else:
+        splits = split_by_group(at.group, seed)
+        in_training = np.isin(at.episode, at.episode[at.seen[at.first[splits.train]]])
+    ordered = np.concatenate([at.seen, at.following[at.last]])
+    return splits, pl.Series(ordered[(ordered >= 0) & in_training[ordered]], dtype=pl.UInt32)
+
+
+def _episodes(
     table: Table,
+    config: DataConfig,
+    schema: Schema,
     at: Timeline,
-) -> Tensor:
-    """[N, A] From the raw columns of the table."""
-    if not rulebook.rules or episodes.levers is not None:
-        # Hard rules on continuous actions are met by a search, when the controller acts.
-        return rulebook.schema.open_actions(episodes.obs)
-    parts = []
-    for chunk in in_order(episodes):
-        rows = at.seen[chunk.source.numpy()]
-        latest = chunk.latest(
-            rulebook.schema.raw({name: c.gather(rows) for name, c in columns.items()})
-        )
-        doses = rulebook.choices[chunk.previous_action]
-        parts.append(rulebook.lawful(latest, doses, rulebook.schema.open_actions(chunk.obs)))
-        try:
-            rulebook.refuse_deadlock(latest, doses, parts[-1])
-        except Deadlock as error:
-            source, row = table.place(at.acted[chunk.source[error.row]])
-            advice = "Add an exception to one of them, so that some action is always left."
-            raise InputError(f"{source}, row {row}: {error.problem} {advice}") from None
-    return torch.cat(parts)
-
-
-def _feature_column(table: Table, config: DataConfig, name: str, at: Timeline) -> pl.Series:
-    if name in config.masks:
-        return mask_column(table, name, at)
-    column = table.values(name, name in config.categorical)
-    if name not in config.context:
-        return column
-    first, differs = at.constant(column)
-    problem = "differs from the rest of its episode. Move the column from context to exogenous."
-    table.refuse(name, differs, problem)
-    return first
-
-
-def _action_column(table: Table, config: DataConfig, name: str) -> pl.Series:
-    action = config.actions[name]
-    column = (
-        table.doses(name) if action.is_dose else table.choices(name, name in config.categorical)
+    columns: FeatureColumns,
+    choices: dict[str, pl.Series],
+    rewards: Rewards,
+) -> Episodes:
+    action, earlier = schema.encode_actions(choices), at.earlier[at.first]
+    refuse_broken_masks(table, config, schema, at, action[at.acted])
+    has_final = (final := at.following[at.last]) >= 0
+    rows, n, store = np.concatenate([at.seen, final[has_final]]), len(at.seen), None
+    in_place = len(rows) == len(table) and (np.diff(rows) == 1).all()
+    if table.is_streamed:
+        features = _by_column(table, schema.features, "encoding")
+        encoded = (f.encode(columns[f.name]).astype(np.float32) for f in features)
+        store = Store(encoded if in_place else (column[rows] for column in encoded), len(rows))
+        obs, following = store.rows, store.gather(torch.arange(n, len(rows)))
+    else:
+        obs = schema.encode(columns) if in_place else schema.encode(columns)[rows]
+        following = obs[n:]
+    final_obs = torch.full((1, obs.shape[1]), torch.nan).expand(len(final), -1)
+    if has_final.any():
+        final_obs = final_obs.index_put((torch.from_numpy(has_final),), following)
+    return Episodes(
+        offsets=torch.from_numpy(at.offsets),
+        obs=obs[:n],
+        action=action[at.acted],
+        reward=rewards.terms,
+        earlier_action=action[earlier].masked_fill(torch.tensor(earlier < 0), UNKNOWN),
+        final_obs=final_obs,
+        has_final=torch.from_numpy(has_final),
+        terminated=rewards.terminated,
+        group=torch.tensor(at.group).long(),
+        source=torch.arange(n),
+        propensity=read_propensity(table, config, at, action),
+        levers=read_levers(schema, choices, at) if config.is_continuous else None,
+        store=store,
     )
-    if not column.count():
-        raise InputError(f"{table.source}, column {name!r}: no action is recorded. Fill it in.")
-    if action.bins:
-        table.refuse(name, column < 0, "is a negative dose. Correct it, or give edges, not bins.")
-    return column
-
-
-def _levers(schema: Schema, choices: dict[str, pl.Series], at: Timeline) -> Tensor:
-    rows = np.stack([at.earlier, at.acted], axis=1)
-    scores = np.zeros((*rows.shape, len(schema.levers)), dtype=np.float32)
-    for i, lever in enumerate(schema.levers):
-        scores[..., i] = (choices[lever.name].to_numpy()[rows] - lever.mean) / lever.std
-    scores[rows < 0] = np.nan
-    return torch.from_numpy(scores)
-
-
-def _describe_action(
-    table: Table, config: DataConfig, column: pl.Series, training_rows: pl.Series
-) -> ActionColumn | Lever:
-    action = config.actions[column.name]
-    if action.low is not None and action.high is not None:
-        if not column[training_rows].is_between(action.low, action.high).any():
-            raise InputError(
-                f"{table.source}, column {column.name!r}: no training value lies between "
-                f"{action.low:g} and {action.high:g}. Give low and high in the column's units."
-            )
-        return Lever.fit(column[training_rows], action.low, action.high)
-    if action.bins:
-        return ActionColumn.by_quantile(column[training_rows], action.bins)
-    if action.edges:
-        return ActionColumn.binned(column[training_rows], action.edges)
-    # Every row's choice needs a name, also one that the training split never saw.
-    return ActionColumn.categorical(column)
-
-
-def _propensity(table: Table, config: DataConfig, at: Timeline, action: Tensor) -> Tensor | None:
-    if (name := config.propensity) is None:
-        return None
-    is_density = any(a.is_continuous for a in config.actions.values())
-    values = table.numbers(name).to_numpy()
-    needed = np.isin(np.arange(len(values)), at.acted) & (action != UNKNOWN).numpy()
-    problem = "is not the probability of the logged action. It must be above 0 and at most 1."
-    if is_density:
-        problem = "is not the probability density of the logged action. It must be above 0."
-    table.refuse(name, needed & ~((values > 0) & ((values <= 1) | is_density)), problem)
-    return torch.from_numpy(np.where(needed, values, 1.0)[at.acted])

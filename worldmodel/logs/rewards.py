@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import reduce
 
 import numpy as np
 import polars as pl
@@ -13,7 +14,8 @@ from worldmodel.errors import InputError
 from worldmodel.logs.config import DataConfig
 from worldmodel.logs.expressions import Categories, Expression
 from worldmodel.logs.schema import codes, spellings
-from worldmodel.logs.table import Table, plain
+from worldmodel.logs.sheets import plain
+from worldmodel.logs.table import Table
 from worldmodel.logs.timeline import Timeline
 
 LARGEST = 1e15
@@ -64,7 +66,7 @@ class Formula:
             inputs = [
                 c.codes if isinstance(c, Categories) else c for c in map(read.get, part.names)
             ]
-            known = ~torch.stack([torch.zeros_like(value), *inputs]).isnan().any(0)  # type: ignore[list-item]
+            known = ~reduce(torch.logical_or, map(torch.isnan, inputs), torch.tensor(False))  # type: ignore[arg-type]
             for i in ((value.isnan() & known) | (value.abs() > LARGEST)).nonzero()[:1, 0]:
                 source, row = self.table.place(at.acted[i])
                 raise InputError(

@@ -11,14 +11,14 @@ from torch import Tensor
 from worldmodel.errors import InputError
 from worldmodel.logs.expressions import Categories, Expression
 from worldmodel.logs.schema import Schema
-from worldmodel.logs.table import plain
+from worldmodel.logs.sheets import plain
 
 
 class Review(NamedTuple):
     """What the raw values say about B histories."""
 
-    lawful: Tensor
-    """[B, A] The actions that the masks and the rules leave open."""
+    lawful: Tensor | None
+    """[B, A] The actions that the masks and the rules leave open. None if there are no rules."""
     familiar: Tensor
     """[B] False for a new category, a value off a scale, or a gap where training had none."""
 
@@ -47,6 +47,7 @@ class Rulebook:
         slack = 1e-6 * (high - low).nan_to_num(posinf=0).clamp(min=1)
         self.low, self.high = low - slack, high + slack
         self.gaps = torch.tensor([feature.gaps for feature in schema.features])
+        self.levels = [torch.tensor([*f.levels, np.nan], dtype=low.dtype) for f in schema.features]
 
     def _place(self, name: str, rule: Expression) -> int:
         """The position of a name among the features, the actions, and then the previous actions."""
@@ -65,11 +66,12 @@ class Rulebook:
         """[B, F] From encoded features, for imagined rows. Only what the rules read is filled."""
         latest = obs.double()
         for i in {i for i in self.places.values() if i < obs.shape[1]}:
-            if not (feature := self.schema.features[i]).categories:
-                values = feature.decode(obs[:, i].numpy())
+            if (feature := self.schema.features[i]).levels:
+                latest[:, i] = self.levels[i][obs[:, i].nan_to_num(-1).long()]
+            elif not feature.categories:
                 # A replayed 65 must not come back from single precision as 64.999998.
                 digits = 4 - int(np.floor(np.log10(feature.std or 1)))
-                latest[:, i] = torch.from_numpy(values if feature.levels else values.round(digits))
+                latest[:, i] = (latest[:, i] * feature.std + feature.mean).round(decimals=digits)
         return latest
 
     def broken(self, latest: Tensor, previous: Tensor, choices: Tensor | None = None) -> Tensor:

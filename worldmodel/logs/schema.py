@@ -4,6 +4,7 @@ Raw columns are polars series: Float64 for numbers, String for categories, null 
 """
 
 import math
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import Literal
 
@@ -228,7 +229,7 @@ class Schema(BaseModel):
     @property
     def parts(self) -> Tensor:
         """[action columns, A] Each column's choice in each joint action."""
-        return torch.from_numpy(np.indices(self.action_shape).reshape(-1, self.n_actions))
+        return torch.as_tensor(np.indices(self.action_shape).reshape(-1, self.n_actions))
 
     @property
     def observed(self) -> list[Feature]:
@@ -243,7 +244,7 @@ class Schema(BaseModel):
     def n_actions(self) -> int:
         return math.prod(self.action_shape)
 
-    def encode(self, columns: dict[str, pl.Series]) -> Tensor:
+    def encode(self, columns: Mapping[str, pl.Series]) -> Tensor:
         """Raw feature columns as [N, F]."""
         rows = np.empty((len(columns[self.features[0].name]), len(self.features)), np.float32)
         for start in range(0, len(rows), BLOCK_ROWS):

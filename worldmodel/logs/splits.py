@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 TEST_SHARE, VALIDATION_SHARE = 0.2, 0.1
+SAMPLE_SHARES = 0.5, 0.1, 0.4
+"""The test split gets more than its share of a sample, since it sets the intervals' width."""
 MARGIN_SHARE, LONGEST_MARGIN = 0.01, 500
 
 
@@ -20,7 +22,7 @@ class Splits(NamedTuple):
     test: NDArray
 
     def of(self, *names: str) -> Tensor:
-        return torch.from_numpy(np.concatenate([getattr(self, name) for name in names]))
+        return torch.as_tensor(np.concatenate([getattr(self, name) for name in names]))
 
 
 def _places(group: NDArray, seed: int) -> tuple[NDArray, int]:
@@ -39,6 +41,19 @@ def split_by_group(group: NDArray, seed: int) -> Splits:
     place, n = _places(group, seed)
     sizes = (max(1, round(share * n)) if n >= 3 else 0 for share in (TEST_SHARE, VALIDATION_SHARE))
     return _held_out(place, n, 0, *sizes)
+
+
+def sampled(splits: Splits, group: NDArray, lengths: NDArray, rows: int, seed: int) -> Splits:
+    """Whole groups of each split, drawn at random, with about this many rows in all."""
+    if lengths.sum() <= rows:
+        return splits
+    place, n = _places(group, seed + 1)
+
+    def some(index: NDArray, share: float) -> NDArray:
+        sizes = np.bincount(place[index], lengths[index], n)
+        return index[(sizes.cumsum() - sizes)[place[index]] < share * rows]
+
+    return Splits(*map(some, splits, SAMPLE_SHARES))
 
 
 def split_by_time(n: int) -> dict[str, range]:

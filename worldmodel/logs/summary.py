@@ -21,7 +21,7 @@ def cohort(logs: Logs) -> dict[str, int]:
     """Where the table's rows went. A name that is indented is part of the one above."""
     episodes, at, horizon = logs.episodes, logs.timeline, logs.schema.horizon or torch.inf
     counts: dict[str, Any] = {**logs.table.ledger, "Rows": len(logs.table)}
-    left_out, splits = at.episode.max() + 1 - len(episodes), logs.splits._asdict()
+    left_out, splits = at.episode.max() + 1 - len(episodes), logs.whole_splits._asdict()
     if logs.schema.series:
         periods = {f"  {name}": logs.rows(name).sum() for name in splits}
         counts |= {
@@ -42,13 +42,16 @@ def cohort(logs: Logs) -> dict[str, int]:
             **{f"  {name}": len(index) for name, index in splits.items()},
             "One-row episodes left out": left_out,
             "Decisions": episodes.n_rows,
-            "  beyond the horizon": (episodes.step >= horizon).sum(),
+            "  beyond the horizon": (episodes.lengths.double() - horizon).clamp(min=0).sum(),
         }
     counts |= {
         "  missing actions": (~episodes.acted).sum(),
         "  missing rewards": episodes.reward.isnan().any(1).sum(),
         "  uneven time steps": at.uneven_steps(),
     }
+    if logs.is_sampled:
+        counts["Episodes in the working sample"] = sum(map(len, logs.splits))
+        counts |= {f"  from {name}": len(index) for name, index in logs.splits._asdict().items()}
     if logs.annotations is not None:
         counts["Annotations"] = logs.annotations.isfinite().sum()
         counts |= {f"  not used, {why}": n for why, n in logs.unused_annotations.items()}
@@ -91,16 +94,16 @@ def _feature(feature: Feature, column: pl.Series) -> str:
 
 def _actions(logs: Logs) -> list[str]:
     schema, episodes = logs.schema, logs.episodes
-    joint = episodes.action[episodes.acted]
-    lines = [f"Actions: {len(joint.unique())} of {schema.n_actions} combinations are logged"]
+    logged = (episodes.action + 1).bincount(minlength=1 + schema.n_actions)[1:]
+    lines = [f"Actions: {logged.count_nonzero()} of {schema.n_actions} combinations are logged"]
     lines = lines if schema.actions else ["Actions"]
     for lever in schema.levers:
         values = logs.table.numbers(lever.name).drop_nulls().to_numpy()
         outside = ((values < lever.low) | (values > lever.high)).sum()
         bounds = f"{outside} rows outside {lever.low:.5g} to {lever.high:.5g}"
         lines.append(f"  {lever.name}: {_range(values)}; {bounds}")
-    for column, part in zip(schema.actions, schema.parts[:, joint], strict=True):
-        counts = part.bincount(minlength=len(column.values)).tolist()
+    for column, shares in zip(schema.actions, schema.by_column(logged.double()), strict=True):
+        counts = shares.long().tolist()
         lines.append(f"  {column.name}")
         for label, value, count in zip(column.labels, column.values, counts, strict=True):
             given = f" (acts as {value:.4g})" if column.edges else ""
@@ -128,8 +131,7 @@ def _safety(logs: Logs) -> list[str]:
         for name, cost in zip(logs.costs, episodes.cost.double().T, strict=True):
             total, missing = cost.nansum() / len(episodes), int(cost.isnan().sum())
             lines.append(f"  {name}: {total + 0:.5g} recorded an episode; missing {missing}")
-    if logs.rulebook.rules and episodes.levers is None:
-        assert episodes.lawful is not None
+    if episodes.lawful is not None:
         against = ~pick(episodes.lawful, episodes.action) & episodes.acted
         lines.append(f"Logged decisions that the rules would forbid: {int(against.sum())}")
     return lines

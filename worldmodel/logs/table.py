@@ -1,13 +1,9 @@
 """Columns by name and type, with errors that point at the file, column and row."""
 
 import copy
-import difflib
 import logging
 import os
-import re
-import unicodedata
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
@@ -17,6 +13,7 @@ from numpy.typing import NDArray
 
 from worldmodel.errors import InputError
 from worldmodel.logs import cells, times
+from worldmodel.logs.sheets import Sheet
 
 log = logging.getLogger(__name__)
 COMMA_ONLY, POINT_ONLY = (
@@ -30,69 +27,13 @@ FILE, ROW = "file", "row"
 """A table without columns of these names has them: each row's file, and its position."""
 
 
-def plain(name: str) -> str:
-    """A column's name without its letter case, spaces and underscores."""
-    return re.sub(r"^'|[\s_]", "", unicodedata.normalize("NFKC", name).casefold())
-
-
-@dataclass
-class Sheet:
-    """One file's cells, without its empty rows."""
-
-    source: str
-    header: list[str]
-    cells: pl.DataFrame
-    first_row: int
-    """The number that a spreadsheet would show beside the first row of cells."""
-    timing: str | None = None
-    """Known for some formats."""
-    rows: NDArray = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.cells = self.cells.rename({name: f"_{i}" for i, name in enumerate(self.cells.columns)})
-        filled = [
-            pl.col(name).str.contains(r"\S") if dtype == pl.String else pl.col(name).is_not_null()
-            for name, dtype in self.cells.schema.items()
-        ]
-        kept = self.cells.select(pl.any_horizontal(False, *filled)).to_series().fill_null(False)
-        if self.cells.is_empty() or not kept.any():
-            raise InputError(f"{self.source}: the table is empty. It needs a row for each step.")
-        if not kept.all():
-            log.info("%s: skipped %d empty rows.", self.source, (~kept).sum())
-            self.cells = self.cells.filter(kept)
-        self.rows = kept.arg_true().to_numpy() + self.first_row
-
-    def where(self, kept: NDArray) -> "Sheet":
-        part = copy.copy(self)
-        part.cells, part.rows = self.cells.filter(kept), self.rows[kept]
-        return part
-
-    def find(self, name: str) -> list[int]:
-        """The positions of columns with this name, or failing that, with another spelling."""
-        exact = [i for i, own in enumerate(self.header) if own == name]
-        return exact or [i for i, own in enumerate(self.header) if plain(own) == plain(name)]
-
-    def column(self, name: str) -> pl.Series:
-        found = self.find(name)
-        if len(found) > 1:
-            raise InputError(f"{self.source}: {len(found)} columns are named {name!r}. Rename one.")
-        if not found:
-            close = difflib.get_close_matches(name, self.header, n=1)
-            listed = ", ".join(self.header[:40]) + (", ..." if len(self.header) > 40 else "")
-            hint = f"Did you mean {close[0]!r}?" if close else f"Its columns are: {listed[:600]}."
-            raise InputError(f"{self.source}: no column {name!r}. {hint}")
-        column = self.cells.to_series(found[0]).rename(name)
-        if column.dtype.is_nested() or column.dtype in (pl.Binary, pl.Object):
-            raise InputError(f"{self.source}, column {name!r}: each cell must hold a single value.")
-        return column
-
-
 class Table:
     """The rows of one or more files, in file order."""
 
     def __init__(self, sheets: list[Sheet], decimal: str | None) -> None:
         self.sheets, self.decimal = sheets, decimal
         self.source = sheets[0].source + (" and the other files" if len(sheets) > 1 else "")
+        self.is_streamed = any(sheet.is_streamed for sheet in sheets)
         self.ledger: dict[str, int] = {}
         """Counts of what became of the source's rows, if these are not those rows."""
         self.missing: list[str] = []
@@ -106,7 +47,7 @@ class Table:
 
     def without_copies(self) -> "Table":
         """Without the rows that repeat an earlier one in every cell, as overlapping exports do."""
-        cells = pl.concat([sheet.cells for sheet in self.sheets], how="diagonal_relaxed")
+        cells = pl.concat([sheet.whole() for sheet in self.sheets], how="diagonal_relaxed")
         part = self.where(cells.select(pl.struct(pl.all()).is_first_distinct())[:, 0].to_numpy())
         part.ledger = self.ledger | {"Repeated rows left out": len(self) - len(part)}
         return part if len(part) < len(self) else self
@@ -159,28 +100,41 @@ class Table:
             more = f" ({len(rows) - 1:,} more rows are like it.)" if len(rows) > 1 else ""
             self.fail(name, rows[0], problem + more)
 
+    def _has_text(self, name: str) -> bool:
+        if name in (FILE, ROW) and name not in self:
+            return name == FILE
+        return any(sheet.dtypes[sheet.position(name)] == pl.String for sheet in self.sheets)
+
     def settle_decimal(self, names: Iterable[str]) -> None:
         """Decide from these columns whether 1,5 is one and a half, unless the config says."""
         if self.decimal:
             return
         self.decimal = "."
-        columns = [c.str.strip_chars() for c in map(self.raw, names) if c.dtype == pl.String]
-        with_commas = [c for c in columns if c.str.contains(",", literal=True).any()]
-        if not with_commas or any(c.str.contains(POINT_ONLY).any() for c in columns):
+        texts = [name for name in dict.fromkeys(names) if self._has_text(name)]
+
+        def fitting(name: str, pattern: str) -> pl.Series:
+            return self.raw(name).str.strip_chars().str.contains(pattern)
+
+        with_commas = [n for n in texts if self.raw(n).str.contains(",", literal=True).any()]
+        if not with_commas or any(fitting(name, POINT_ONLY).any() for name in texts):
             return
-        if any(c.str.contains(COMMA_ONLY).any() for c in with_commas):
+        if any(fitting(name, COMMA_ONLY).any() for name in with_commas):
             self.decimal = ","
             log.info("%s: read with decimal commas.", self.source)
             return
-        for column in with_commas:
+        for name in with_commas:
             problem = "could be a decimal or thousands. Set data.decimal to '.' or ','."
-            self.refuse(column.name, column.str.contains(EITHER), problem)
+            self.refuse(name, fitting(name, EITHER), problem)
 
-    def ids(self, name: str) -> pl.Series:
-        """Identifiers stay text, so that 007 and 7 differ."""
-        column = cells.text(self.raw(name))
+    def keys(self, name: str) -> pl.Series:
+        """Identifiers. Text stays text, so that 007 and 7 differ."""
+        column = raw if (raw := self.raw(name)).dtype.is_integer() else cells.text(raw)
         self.refuse(name, column.is_null(), "is no identifier. Every row needs one.")
         return column
+
+    def ids(self, name: str) -> pl.Series:
+        """The same, all as text."""
+        return self.keys(name).cast(pl.String)
 
     def numbers(self, name: str, advice: str = "") -> pl.Series:
         values, bad = cells.numbers(self.raw(name), self.decimal or ".")

@@ -16,7 +16,7 @@ import charset_normalizer
 import polars as pl
 
 from worldmodel.errors import InputError, needing
-from worldmodel.logs.table import Sheet, plain
+from worldmodel.logs.sheets import Sheet, plain
 
 log = logging.getLogger(__name__)
 LINES_ABOVE_HEADER = 50
@@ -139,7 +139,7 @@ def read_workbook(path: Path, wanted: list[str]) -> list[Sheet]:
     if not sheets:
         raise InputError(f"{path}: the workbook is empty. It needs a row for each step.")
     score = {
-        n: sum(bool(s.find(w)) for w in wanted) or s.cells.height / 1e9 for n, s in sheets.items()
+        n: sum(bool(s.find(w)) for w in wanted) or len(s.rows) / 1e9 for n, s in sheets.items()
     }
     best = sheets[max(score, key=score.__getitem__)]
     kept = {

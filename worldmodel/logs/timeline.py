@@ -18,9 +18,10 @@ log = logging.getLogger(__name__)
 def numbered(ids: pl.Series) -> NDArray:
     """Each id's rank, whatever the order of the rows. Shorter first, so that 9 precedes 10."""
     lengths, runs = ids.rle().struct.unnest()
+    runs = runs.cast(pl.String)
     distinct = runs.unique().to_frame("id").sort(pl.col("id").str.len_chars(), "id")["id"]
     return (
-        runs.replace_strict(distinct, np.arange(len(distinct)))
+        runs.replace_strict(distinct, np.arange(len(distinct), dtype=np.int32))
         .to_numpy()
         .repeat(lengths.to_numpy())
     )
@@ -100,19 +101,23 @@ class Timeline:
 
     @classmethod
     def of(cls, table: Table, config: DataConfig) -> "Timeline":
-        ids = table.ids(config.episode) if config.episode is not None else table.files()
+        ids = table.keys(config.episode) if config.episode is not None else table.files()
         episode, time = numbered(ids), None
+
+        def named(row: int) -> str:
+            return repr(str(ids[int(row)]))
+
         if config.time:
             time, _ = read_times(table, config, ids, episode, measured=config.episode is None)
         episode = episode if config.episode is not None else _runs(episode, time)
-        order = np.lexsort([episode] if time is None else [time, episode])
+        order = np.lexsort([episode] if time is None else [time, episode]).astype(np.int32)
         before, after = order[:-1], order[1:]
         continues = episode[before] == episode[after]
 
         if config.time and time is not None:
             for i in np.flatnonzero(continues & (time[before] == time[after]))[:1]:
                 problem = f"repeats the time step of row {table.place(before[i])[1]}" + (
-                    f" in episode {ids[int(after[i])]!r}. Keep one row for each episode and time."
+                    f" in episode {named(after[i])}. Keep one row for each episode and time."
                     if config.episode is not None
                     else ". Keep one row for each time, or name the column in data.episode."
                 )
@@ -124,15 +129,19 @@ class Timeline:
         if config.episode is None:
             continues &= _unbroken(table, config, time, before, after, continues)
             episode = np.append(0, np.cumsum(~continues))[np.argsort(order)]
-        group = numbered(table.ids(config.group)) if config.group else episode
+        group = numbered(table.keys(config.group)) if config.group else episode
         for i in np.flatnonzero(continues & (group[before] != group[after]))[:1]:
-            problem = f"is a second group for episode {ids[int(after[i])]!r}. Ids must be unique."
+            problem = f"is a second group for episode {named(after[i])}. Ids must be unique."
             table.fail(config.group or "", after[i], problem)
 
         if config.timing == "same_window":
-            seen, acted, following = before[continues], after[continues], after[continues]
+            seen, acted, following = before[continues], *[after[continues]] * 2
         else:
-            seen, acted, following = order, order, np.append(np.where(continues, after, -1), -1)
+            seen, acted, following = (
+                order,
+                order,
+                np.append(np.where(continues, after, -1), np.int32(-1)),
+            )
         if not len(seen):
             raise InputError(
                 f"{table.source}: every episode has one row, which same_window timing cannot "

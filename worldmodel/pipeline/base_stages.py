@@ -4,19 +4,25 @@ import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from controllers.audit import Demands
 from worldmodel import __version__, storage
+from worldmodel.devices import CPU, on, own_luck
+from worldmodel.errors import InputError
 from worldmodel.logs.reading import Logs
 from worldmodel.logs.summary import cohort
+from worldmodel.pipeline import hardware
 from worldmodel.pipeline.config import Config
 from worldmodel.pipeline.fitting import Fitting
 from worldmodel.pipeline.folder import RunFolder
+from worldmodel.products import products
 
 LIMITS = ("max_epochs", "max_steps")
+Planner = TypeVar("Planner")
 Examined = tuple[dict[str, Any], Callable[[dict[str, Any]], str]]
 """Results, and what draws the report once they are complete."""
 
@@ -26,7 +32,7 @@ class BaseStages:
     """Each method writes its stage's outputs under `scratch`."""
 
     config: Config
-    logs: Logs
+    read: Logs
     fittings: dict[str, Fitting]
     """Each is let go once used, with the beliefs that it holds."""
     folder: Path
@@ -35,19 +41,43 @@ class BaseStages:
     given: Tensor | None
     """[N, A] The user's own policy, to judge in place of a learned one."""
 
+    def __post_init__(self) -> None:
+        self.places = {stage: fitting.device for stage, fitting in self.fittings.items()}
+        model = self.fittings["model"]
+        self.places["evaluate"] = model.device
+        self.alone = hardware.alone(model.trainer, model.runs_on)
+        """Where `evaluate` runs."""
+
+    def run(self, stage: str, seed: int, scratch: Path) -> None:
+        device, is_discrete = self.places[stage], not self.config.data.is_continuous
+        with on(device), own_luck(device), products(repeated=is_discrete):
+            torch.manual_seed(seed)
+            self.logs = self.read.placed()
+            getattr(self, stage)(scratch)
+
     @property
     def demands(self) -> Demands:
         return Demands(self.config.constraints, self.resolved["guard"].get("chance"))
 
-    def _again(self, stage: str) -> Fitting:
-        """An earlier stage as it was run. A folder gives its trainer nothing but limits."""
+    def _again(self, stage: str, beside: Fitting) -> Fitting:
+        """An earlier stage as it was run, but on this one's devices. A folder sets only limits."""
         section = self.resolved[stage]
         limits = {key: value for key, value in section["trainer"].items() if key in LIMITS}
         own = self.resolved["finetune"]["trainer"]
         shown = {key: own[key] for key in ("enable_progress_bar", "logger") if key in own}
         section = section | {"trainer": limits | shown}
         source, is_continuous = self.config.source, self.config.data.is_continuous
-        return Fitting(stage, section, source, self.folder, f"finetune/{stage}", is_continuous)
+        name = f"finetune/{stage}"
+        return Fitting(stage, section, source, self.folder, name, is_continuous, beside.runs_on)
+
+    def _planning(self, kind: type[Planner], beside: Fitting) -> Planner:
+        """An untrained controller like the folder's, which must be of this kind."""
+        if not isinstance(controller := self._again("controller", beside).module, kind):
+            raise InputError(
+                f"{type(controller).__name__} does not plan in the world model, so fine-tuning "
+                "the model would not change it. Run evaluate next."
+            )
+        return controller
 
     def _undo_tuning(self, folder: Path) -> None:
         for stage in ("model", "controller"):
@@ -65,7 +95,6 @@ class BaseStages:
         results, draw = self.examine()
         results["test"]["reads"] = reads
         results["rules"] = {name: rule.forbidden for name, rule in config.rules.items()}
-        results["cohort"] = cohort(self.logs)
         results["method"] = {
             "version": __version__,
             "seed": config.seed,
@@ -76,5 +105,7 @@ class BaseStages:
             "controller": self.resolved["controller"]["class_path"].rpartition(".")[2],
             "resamples": config.evaluate.resamples,
         }
-        (scratch / "report.html").write_text(draw(results), encoding="utf-8")
+        with on(CPU):
+            results["cohort"] = cohort(self.read)
+            (scratch / "report.html").write_text(draw(results), encoding="utf-8")
         storage.write_json(scratch / "results.json", results)

@@ -24,6 +24,7 @@ from controllers.lagrangian import Lagrangian, Prices
 from controllers.transition import Transition
 from worldmodel.continuous.memory import History
 from worldmodel.continuous.rollout import Place
+from worldmodel.devices import moved
 from worldmodel.dynamics.encoder import State
 from worldmodel.networks import Situation
 from worldmodel.pipeline.folder import atomically
@@ -113,7 +114,7 @@ class Resumable(Callback):
         if not self.path.exists():
             return None
         try:
-            epoch = torch.load(self.path, weights_only=True)["epoch"]
+            epoch = torch.load(self.path, "cpu", weights_only=True)["epoch"]
         except (OSError, EOFError, KeyError, RuntimeError, UnpicklingError):
             log.warning("%s is damaged, so its stage starts again.", self.path)
             return None
@@ -122,7 +123,7 @@ class Resumable(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         is_last = trainer.should_stop or trainer.global_step >= trainer.estimated_stepping_batches
-        if not is_last and time.monotonic() - self.saved_at >= SECONDS:
+        if not is_last and trainer.strategy.broadcast(time.monotonic() - self.saved_at >= SECONDS):
             trainer.save_checkpoint(self.path, weights_only=False)
             self.saved_at = time.monotonic()
 
@@ -160,6 +161,6 @@ class Resumable(Callback):
                 if isinstance(own.get(name), Tensor) and name not in vars(holder):
                     own[name].copy_(value)
                 elif not name.startswith("_"):
-                    vars(holder)[name] = _rebuilt(value)
+                    vars(holder)[name] = moved(_rebuilt(value))
         torch.set_rng_state(self.waiting["random"])
         self.waiting = None

@@ -109,7 +109,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     notes.addHandler(handler)
     # TensorBoard's thread hands a failed write on to this one, which reports it once.
     hook = threading.excepthook
-    threading.excepthook = lambda failed: None if failed.exc_type is OSError else hook(failed)
+    threading.excepthook = lambda failed: issubclass(failed.exc_type, OSError) or hook(failed)
     try:
         kept, overrides = split_overrides(sys.argv[1:] if arguments is None else arguments)
         _dispatch(build_parser().parse_args(kept), overrides)
@@ -188,4 +188,5 @@ def _dispatch(options: argparse.Namespace, overrides: dict[str, str]) -> None:
         from worldmodel.pipeline.runner import run_stages
 
         only = STAGE_COMMANDS[options.command][0] if options.command != "run" else None
-        print(run_stages(config, options.out, only, options.overwrite))
+        if said := run_stages(config, options.out, only, options.overwrite):
+            print(said)

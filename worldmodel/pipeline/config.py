@@ -7,14 +7,14 @@ import io
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self, get_args, get_origin
+from typing import Any, Literal, Self, get_args, get_origin
 
-from pydantic import BaseModel, Field, PrivateAttr, ValidationError, model_validator
+from pydantic import BaseModel, Field, PositiveInt, PrivateAttr, ValidationError, model_validator
 from ruamel.yaml import YAML, YAMLError
 
 from worldmodel.errors import InputError
 from worldmodel.logs.config import DataConfig, Section
-from worldmodel.logs.table import plain
+from worldmodel.logs.sheets import plain
 from worldmodel.processes import ProcessConfig
 from worldmodel.safety import Constraint, GuardConfig, HardRule
 
@@ -32,6 +32,14 @@ class EvaluateConfig(Section):
     show_rows: bool = False
 
 
+class TrainerConfig(Section):
+    """Lightning's settings, for every stage that does not give its own."""
+
+    accelerator: str | None = None
+    devices: int | list[int] | Literal["auto"] | None = None
+    num_nodes: PositiveInt | None = None
+
+
 class Config(Section):
     discount: float = Field(0.99, gt=0, le=1)
     seed: int | None = Field(None, ge=0, lt=2**31)
@@ -41,6 +49,7 @@ class Config(Section):
     constraints: dict[str, Constraint] = {}
     rules: dict[str, HardRule] = {}
     guard: GuardConfig = GuardConfig()
+    trainer: TrainerConfig = TrainerConfig()
     model: dict[str, Any] = {}
     controller: dict[str, Any] = {}
     finetune: dict[str, Any] = {}
@@ -165,7 +174,7 @@ NEEDED = {
 def _explain(error: ValidationError) -> str:
     # A misspelled key is also a missing one, and the misspelling is the more useful to hear of.
     first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
-    key = ".".join(map(str, first["loc"])).removesuffix(".float")
+    key = ".".join(map(str, first["loc"])).removesuffix(".float").removesuffix(".int")
     if first["type"] == "extra_forbidden":
         known = _keys_beside(first["loc"])
         close = difflib.get_close_matches(str(first["loc"][-1]).lower(), known, n=1)

@@ -14,7 +14,7 @@ from worldmodel.continuous.model import ContinuousModel
 from worldmodel.continuous.pilot import fit_guardian
 from worldmodel.continuous.recording import Recording
 from worldmodel.continuous.saved import ContinuousRun, save_actor, save_model
-from worldmodel.errors import InputError
+from worldmodel.devices import CPU, moved, on
 from worldmodel.guardian import Guard
 from worldmodel.pipeline.base_stages import BaseStages, Examined
 from worldmodel.pipeline.driving import true_value
@@ -69,11 +69,7 @@ class ContinuousStages(BaseStages):
 
     def finetune(self, scratch: Path) -> None:
         fitting, run = self.fittings.pop("finetune"), ContinuousRun.open(self.folder, "controller")
-        if not isinstance(controller := self._again("controller").module, Backprop):
-            raise InputError(
-                f"{type(controller).__name__} does not plan in the world model, so fine-tuning "
-                "the model would not change it. Run evaluate next."
-            )
+        controller = self._planning(Backprop, fitting)
         self._prepare(controller, run)
         controller.resume(run.pilot.actor, run.limits)
         fitting.module.prepare(controller, run.effects)
@@ -89,18 +85,18 @@ class ContinuousStages(BaseStages):
             self._undo_tuning(folder)
         storage.write_json(folder / "outcome.json", outcome)
 
-    def examine(
-        self,
-    ) -> Examined:
+    def examine(self) -> Examined:
         log.info("Evaluating on the test split")
         config, run = self.config, ContinuousRun.open(self.folder, saved.last_stage(self.folder))
         train, validation, test = (self.recording(run.model, n) for n in self.logs.splits._fields)
         limits = {name: constraint.limit for name, constraint in config.constraints.items()}
         case = Case(run, train, validation, test, self._costs(run.model, train), config.discount)
         results, exhibits = examine(case, limits, config.evaluate.resamples, config.seed or 0)
-        results |= true_value(config, run.policy, results["horizon"])
+        with on(CPU):
+            run = ContinuousRun.open(self.folder, run.stage)
+            results |= true_value(config, run.policy, results["horizon"])
         return results, lambda whole: render_report(
-            whole, run, exhibits, config.severity, config.evaluate.show_rows
+            whole, run, moved(exhibits), config.severity, config.evaluate.show_rows
         )
 
 

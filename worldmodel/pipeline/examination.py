@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +18,7 @@ from evaluation.limits import overrule
 from evaluation.report import render_report
 from worldmodel import saved
 from worldmodel.beliefs import Beliefs
+from worldmodel.devices import CPU, moved, on
 from worldmodel.dynamics.diagnostics import diagnose
 from worldmodel.dynamics.forecasts import NO_PREDICTION, forecast
 from worldmodel.dynamics.model import WorldModel
@@ -24,13 +26,15 @@ from worldmodel.guardian import Guard, Guardian
 from worldmodel.logs.reading import Logs
 from worldmodel.logs.splits import Splits, cross_fitting_folds
 from worldmodel.networks import Situation
-from worldmodel.pipeline import oversight
+from worldmodel.pipeline import hardware, oversight
 from worldmodel.pipeline.config import Config
 from worldmodel.pipeline.fitting import Fitting
 from worldmodel.pipeline.truth import true_value
 from worldmodel.rollout import imagined_returns, spread_starts
 
 log = logging.getLogger(__name__)
+RunsOn = dict[str, Any] | None
+"""The trainer settings of one device. By default, the CPU."""
 
 
 def fit_model(fitting: Fitting, logs: Logs, splits: Splits) -> WorldModel:
@@ -48,10 +52,16 @@ def fit_guard(config: Config, logs: Logs) -> Guard:
     return Guard(logs.rulebook, Guardian.fit(config.guard, logs.schema, train, held_out))
 
 
-def cross_fitted(config: Config, logs: Logs, folder: Path) -> Examiner:
+def cross_fitted(config: Config, logs: Logs, folder: Path, runs_on: RunsOn = None) -> Examiner:
     """Every episode is judged by a model, encoder included, that was trained without it."""
-    folds = cross_fitting_folds(logs.timeline.group, config.seed or 0, config.evaluate.folds)
-    fittings = (Fitting("model", config.model, config.source, folder, "evaluate") for _ in folds)
+    among = np.sort(np.concatenate(logs.splits))
+    found = cross_fitting_folds(logs.timeline.group[among], config.seed or 0, config.evaluate.folds)
+    folds = [Splits(*(among[part] for part in splits)) for splits in found]
+    own = config.model.get("trainer") or {}
+    section = config.model | {"trainer": {k: v for k, v in own.items() if k not in hardware.KEYS}}
+    fittings = (
+        Fitting("model", section, config.source, folder, "evaluate", False, runs_on) for _ in folds
+    )
     models = [
         (fit_model(f, logs, splits), splits) for f, splits in zip(fittings, folds, strict=True)
     ]
@@ -79,7 +89,12 @@ def likelihood_model(run: saved.Run) -> WorldModel:
 
 
 def held_out(
-    config: Config, logs: Logs, given: Tensor | None, folder: Path, scratch: Path
+    config: Config,
+    logs: Logs,
+    given: Tensor | None,
+    folder: Path,
+    scratch: Path,
+    runs_on: RunsOn = None,
 ) -> tuple[Examiner, targets.Target]:
     """The episodes that judge a run's policy, or the one `given`. Fits log under `scratch`.
 
@@ -89,7 +104,7 @@ def held_out(
     if given is not None:
         log.info("Fitting a model for each of %d folds", config.evaluate.folds)
         target = targets.given(given)
-        return cross_fitted(config, logs, scratch).informed_by(target), target
+        return cross_fitted(config, logs, scratch, runs_on).informed_by(target), target
     run = saved.load_run(folder)
     models, target = [(likelihood_model(run), logs.splits)], targets.learned(run.policy.rule)
     return Examiner(logs.episodes, models, config.discount, run.critic), target
@@ -97,11 +112,11 @@ def held_out(
 
 @torch.no_grad()
 def examine(
-    config: Config, logs: Logs, given: Tensor | None, folder: Path
+    config: Config, logs: Logs, given: Tensor | None, folder: Path, runs_on: RunsOn
 ) -> tuple[dict[str, Any], Callable[[dict[str, Any]], str]]:
     """The results, and what draws them, for the policy `given` [N, A] or else the folder's own."""
     log.info("Evaluating on %s", "the test split" if given is None else "every episode")
-    examiner, target = held_out(config, logs, given, folder, folder)
+    examiner, target = held_out(config, logs, given, folder, folder, runs_on)
     model = likelihood_model(run := saved.load_run(folder))
     choose: Callable[[Situation], Tensor]
     if given is None:
@@ -122,7 +137,7 @@ def examine(
     imagined = imagined_returns(model, lambda at, _: choose(at), test, spread_starts(test, 4000))
     results["estimates"]["model"] = without_interval(imagined)
     torch.manual_seed(config.seed or 0)
-    diagnostics = diagnose(model, logs.split("train"), test)
+    diagnostics = diagnose(model, seen.episodes, test)
     forecasts = diagnostics.forecasts
     results |= {
         "baselines": _baselines(examiner, model, seen, config),
@@ -145,43 +160,49 @@ def examine(
     }
     results |= overrule(results)
     if results["stage"] == "finetune":
-        results["finetune"] = _tuning(config, logs, run, examiner, results["policy"])
+        results["finetune"] = _tuning(config, run, examiner, results)
     if given is None:
-        results |= true_value(config, run.policy)
+        with on(CPU):
+            results |= true_value(config, saved.load_run(folder).policy)
     return results, lambda whole: render_report(
-        whole, model.schema, evidence, diagnostics, steps, config.severity
+        whole, model.schema, *moved((evidence, diagnostics, steps)), config.severity
     )
 
 
 def _tuning(
-    config: Config, logs: Logs, run: saved.Run, examiner: Examiner, policy: dict[str, Any]
+    config: Config, run: saved.Run, examiner: Examiner, results: dict[str, Any]
 ) -> dict[str, Any]:
     """What fine-tuning did, with the policy's value and the model's error before and after."""
-    first, test = saved.load_run(run.path, "controller"), examiner.logs.episodes
-    assert run.tuning
+    first, tuning = saved.load_run(run.path, "controller"), run.tuning
+    assert tuning
+    is_refitted = bool(tuning.get("focus"))
 
-    def error(model: WorldModel) -> float | None:
-        seen = Beliefs.of(model, test, config.discount)
+    def as_first_saw(logs: Beliefs) -> Beliefs:
+        return Beliefs.of(first.model, logs.episodes, config.discount) if is_refitted else logs
+
+    def target(logs: Beliefs) -> Tensor:
+        return as_first_saw(logs).apply(first.policy.rule)
+
+    def error(model: WorldModel, test: Beliefs) -> dict[str, float | None]:
         torch.manual_seed(config.seed or 0)  # Every forecast in a report starts from the same rows.
-        found = forecast(model, logs.split("train"), seen)
-        return found.overall()["model"] if found else None
+        found = forecast(model, examiner.folds[0].seen.episodes, test)
+        return {"prediction": found.overall()["model"] if found else None}
 
-    def target(seen: Beliefs) -> Tensor:
-        if run.tuning and run.tuning.get("focus"):
-            seen = Beliefs.of(first.model, seen.episodes, config.discount)
-        return seen.apply(first.policy.rule)
+    def figures(judged: dict[str, Any]) -> dict[str, Any]:
+        """With the error of the model that the report's own forecasts came from."""
+        own = {key: judged[key] for key in ("value", "low", "high")}
+        return own | {"prediction": results["prediction"]["model"]}
 
-    def figures(judged: dict[str, Any], model: WorldModel) -> dict[str, Any]:
-        return {key: judged[key] for key in ("value", "low", "high")} | {"prediction": error(model)}
-
-    before = after = figures(policy, run.model)
-    if run.tuning["kept"]:
+    before = after = figures(results["policy"])
+    if tuning["kept"]:
         values = examiner.deflate(target, examiner.fit([target], run.critic))
         (evidence,) = examiner.evidence([target], values)
-        before = figures(
-            compare(evidence, config.evaluate.resamples, config.seed or 0), first.model
-        )
-    return {"focus": None, "keeps_limits": True} | run.tuning | {"before": before, "after": after}
+        before = figures(compare(evidence, config.evaluate.resamples, config.seed or 0))
+        if is_refitted:
+            before |= error(first.model, as_first_saw(examiner.logs))
+        else:
+            after |= error(run.model, examiner.logs)
+    return {"focus": None, "keeps_limits": True} | tuning | {"before": before, "after": after}
 
 
 def _baselines(

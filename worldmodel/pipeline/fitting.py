@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from jsonargparse import ArgumentError
-from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
@@ -18,8 +17,10 @@ from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from controllers import BaseController, DoubleDQN, continuous
 from controllers.finetune import FineTune
 from worldmodel.continuous import training
+from worldmodel.devices import own_luck
 from worldmodel.dynamics.training import FitModel
 from worldmodel.errors import InputError
+from worldmodel.pipeline import hardware
 from worldmodel.pipeline.checkpoints import Resumable, WholeFiles
 from worldmodel.pipeline.config import Config, read_yaml
 from worldmodel.training import Stage
@@ -36,13 +37,12 @@ CONTINUOUS_MODULES: dict[str, tuple[type[Stage], type[Stage]]] = {
     "finetune": (continuous.FineTune, continuous.FineTune),
 }
 TRAINER = {
-    "accelerator": "cpu",
-    "devices": 1,
     "enable_checkpointing": False,
     "enable_model_summary": False,
     "num_sanity_val_steps": 0,
     "gradient_clip_val": 1.0,
 }
+LOGGERS = "lightning.pytorch", "lightning.fabric"
 NOISE = re.compile(
     r'^(Parser key "model"|Does not validate|Subtypes|Errors|Given value|For further|1 validation'
     r"|Problem with given)|NoneType"
@@ -50,19 +50,21 @@ NOISE = re.compile(
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """Without Lightning's banners, or its advice on features that the stages do not use."""
-    logger = logging.getLogger("lightning.pytorch")
-    level = logger.level
-    logger.setLevel(logging.WARNING)
+    levels = {own: own.level for own in map(logging.getLogger, LOGGERS)}
+    for logger in levels:
+        logger.setLevel(logging.WARNING)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", PossibleUserWarning)
             warnings.filterwarnings("ignore", "LightningCLI's args parameter")
             warnings.filterwarnings("ignore", ".*LeafSpec.* is deprecated")
+            warnings.filterwarnings("ignore", "GPU available but not used")
             yield
     finally:
-        logger.setLevel(level)
+        for logger, level in levels.items():
+            logger.setLevel(level)
 
 
 class Fitting:
@@ -79,7 +81,9 @@ class Fitting:
         out: Path,
         name: str | None = None,
         is_continuous: bool = False,
+        runs_on: dict[str, Any] | None = None,
     ) -> None:
+        """`runs_on` holds settings of the trainer for the section's own to replace."""
         base, default = (CONTINUOUS_MODULES if is_continuous else MODULES)[stage]
         settings = dict(section)
         class_path = settings.pop("class_path", f"{default.__module__}.{default.__name__}")
@@ -104,13 +108,15 @@ class Fitting:
         defaults = TRAINER | {"max_epochs": epochs, "logger": logger}
         if trainer.get("enable_progress_bar", True):
             defaults["callbacks"] = [bar]
+        given = hardware.settled((runs_on or {}) | trainer)
+        self.runs_on = {key: given[key] for key in hardware.KEYS}
         module = {"class_path": class_path, "init_args": init_args | settings}
         try:
-            with _quiet():
+            with quiet():
                 cli = LightningCLI(
                     base,
                     subclass_mode_model=True,
-                    args={"model": module, "trainer": defaults | trainer},
+                    args={"model": module, "trainer": defaults | given},
                     run=False,
                     save_config_callback=None,
                     seed_everything_default=False,
@@ -121,11 +127,10 @@ class Fitting:
             raise InputError(f"{source}, section {stage}: {_one_line(error)}") from None
         self.module: Any = cli.model
         self.trainer = cli.trainer
-        if not isinstance(self.trainer.accelerator, CPUAccelerator) or self.trainer.world_size > 1:
-            raise InputError(
-                f"{source}, section {stage}: this version trains in one CPU process. "
-                "Remove trainer.accelerator and trainer.devices."
-            )
+        takes_mixed = stage == "model" and not is_continuous
+        hardware.refuse_unsupported(self.trainer, takes_mixed, f"{source}, section {stage}")
+        self.device = self.trainer.strategy.root_device
+        self.module.join(self.trainer.global_rank, self.trainer.world_size)
         limits = [
             n for n in (self.trainer.max_epochs, self.trainer.max_steps) if n not in (None, -1)
         ]
@@ -146,9 +151,11 @@ class Fitting:
         if self.checkpoint:
             self.trainer.callbacks.append(resumable := Resumable(self.checkpoint, self.module))  # type: ignore[attr-defined]
             self.trainer.strategy.checkpoint_io, earlier = WholeFiles(), resumable.found()
-        with _quiet():
+        # Processes draw apart while they train, and go on alike afterwards.
+        with quiet(), own_luck(self.device, enabled=self.trainer.world_size > 1):
             try:
                 self.trainer.fit(self.module, ckpt_path=earlier, weights_only=True)
+                self.module.to(self.device)  # Lightning leaves it on the CPU.
             except SystemExit:
                 # Lightning turns an interrupt into an exit, which would close a notebook's kernel.
                 signal.signal(signal.SIGINT, handler)
@@ -156,8 +163,8 @@ class Fitting:
 
 
 def check_sections(config: Config, out: Path = Path()) -> dict[str, Fitting]:
-    kind = config.data.is_continuous
-    return {s: Fitting(s, getattr(config, s), config.source, out, None, kind) for s in MODULES}
+    common = config.data.is_continuous, config.trainer.model_dump(exclude_none=True)
+    return {s: Fitting(s, getattr(config, s), config.source, out, None, *common) for s in MODULES}
 
 
 def _one_line(error: Exception) -> str:

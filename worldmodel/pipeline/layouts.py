@@ -2,7 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from worldmodel.logs.table import Table, plain
+from worldmodel.logs.sheets import plain
+from worldmodel.logs.table import Table
 
 
 class Line(NamedTuple):

@@ -10,7 +10,7 @@ from evaluation.limits import judge_cost
 from evaluation.targets import Target
 from worldmodel.dynamics.model import WorldModel
 from worldmodel.logs.reading import Logs
-from worldmodel.logs.table import plain
+from worldmodel.logs.sheets import plain
 from worldmodel.pipeline.config import Config
 
 Limits = dict[str, Any] | None

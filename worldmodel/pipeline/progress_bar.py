@@ -21,7 +21,13 @@ class StageBar(ProgressBar):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         total = trainer.estimated_stepping_batches
-        self.bar = track(None, self.name, total=total, unit=" updates", disable=self.hidden)
+        self.bar = track(
+            None,
+            self.name,
+            total=total,
+            unit=" updates",
+            disable=self.hidden or not trainer.is_global_zero,
+        )
 
     def on_train_batch_end(self, trainer: Trainer, *_: object) -> None:
         self.bar.set_postfix(trainer.progress_bar_metrics, refresh=False)

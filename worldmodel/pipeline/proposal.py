@@ -9,7 +9,8 @@ import polars as pl
 
 from worldmodel.logs import cells
 from worldmodel.logs.limits import MOST_CATEGORIES
-from worldmodel.logs.table import FILE, ROW, Table, plain
+from worldmodel.logs.sheets import plain
+from worldmodel.logs.table import FILE, ROW, Table
 from worldmodel.pipeline.layouts import Line, known_layout
 
 NAMES = {

@@ -1,24 +1,25 @@
 """Decide which stages to run, refuse what would mix or lose results, and run them."""
 
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-
-import torch
 
 import controllers
 from controllers import Controller, continuous
 from controllers.audit import SUPPORT
-from evaluation.evidence import refuse_if_too_ragged
 from evaluation.report import summary
 from worldmodel.errors import InputError
 from worldmodel.logs.given import PolicyFunction
 from worldmodel.logs.reading import Logs
 from worldmodel.pipeline import sources
+from worldmodel.pipeline.base_stages import BaseStages
 from worldmodel.pipeline.config import Config
 from worldmodel.pipeline.continuous_stages import ContinuousStages
 from worldmodel.pipeline.fitting import CONTINUOUS_MODULES, MODULES, check_sections
 from worldmodel.pipeline.folder import STAGES, RunFolder
 from worldmodel.pipeline.stages import Stages
+from worldmodel.pipeline.team import Team
 from worldmodel.safety import GuardConfig
 from worldmodel.storage import read_json
 
@@ -56,6 +57,8 @@ def run_stages(
     if config.seed is None:
         config = config.model_copy(update={"seed": folder.record().get("seed", 0)})
     fittings = check_sections(config, out)
+    team = Team((fitting.trainer for fitting in fittings.values()), config.source)
+    orders = None if team.leads else team.orders()
     logs = sources.read(config, frame)
     given = sources.given_policy(config, logs, policy)
     _refuse_unlearnable(config, logs, given is not None)
@@ -63,6 +66,11 @@ def run_stages(
     resolved |= {stage: fitting.resolved for stage, fitting in fittings.items()}
     if frame is not None:
         resolved["data"].pop("path", None)
+    kind = ContinuousStages if config.data.is_continuous else Stages
+    stages = kind(config, logs, fittings, out, resolved, given)
+    if orders:
+        _follow(stages, orders)
+        return ""
     data_hash = logs.digest()
 
     with folder.locked():
@@ -79,17 +87,26 @@ def run_stages(
                 resolved["guard"] = record["guard"]
             _refuse_changes(folder, record, resolved, data_hash, relied_on, "controller" in kept)
             resolved |= {stage: record[stage] for stage in kept}
-        kind = ContinuousStages if config.data.is_continuous else Stages
-        stages = kind(config, logs, fittings, out, resolved, given)
         for stage in todo:
+            seed = (config.seed or 0) * len(STAGES) + STAGES.index(stage)
             if stage in fittings:
                 fittings[stage].checkpoint = folder.checkpoint(stage, resolved, data_hash)
-            with torch.random.fork_rng([]), folder.writing(stage, resolved, data_hash) as scratch:
-                torch.manual_seed((config.seed or 0) * len(STAGES) + STAGES.index(stage))
-                getattr(stages, stage)(scratch)
+                if fittings[stage].trainer.world_size > 1:
+                    team.tell((stage, seed, resolved, fittings[stage].checkpoint))
+            with folder.writing(stage, resolved, data_hash) as scratch:
+                stages.run(stage, seed, scratch)
+    team.dismiss()
     if "evaluate" not in todo:
         return f"Finished {out / todo[-1]}"
     return f"{summary(read_json(out / 'results.json'))}\nReport: {out / 'report.html'}"
+
+
+def _follow(stages: BaseStages, orders: Iterator[Any]) -> None:
+    """Train beside the first process. What this one would save is the same, and is dropped."""
+    for stage, seed, resolved, checkpoint in orders:
+        stages.resolved, stages.fittings[stage].checkpoint = resolved, checkpoint
+        with tempfile.TemporaryDirectory() as scratch:
+            stages.run(stage, seed, Path(scratch))
 
 
 def _to_run(
@@ -112,6 +129,11 @@ def _to_run(
     return todo
 
 
+def _differs(key: str, then: Any, section: dict[str, Any]) -> bool:
+    """A width that is left to the logs agrees with any that was recorded."""
+    return section.get(key) != then and (key, section.get(key)) != ("width", None)
+
+
 def _refuse_changes(
     folder: RunFolder,
     record: dict[str, Any],
@@ -124,7 +146,9 @@ def _refuse_changes(
     keys = ["seed", "discount", *(UNGUARDED if has_controller else ())]
     changed = [key for key in keys if record.get(key) != resolved[key]]
     # Only the settings that were recorded count: an earlier release had fewer.
-    changed += [s for s in sections if any(resolved[s].get(k) != v for k, v in record[s].items())]
+    changed += [
+        s for s in sections if any(_differs(k, v, resolved[s]) for k, v in record[s].items())
+    ]
     parts = slice(None if has_controller else 1)
     then = str(record["provenance"].get("data_hash"))
     if not changed and then.split("+")[parts] != data_hash.split("+")[parts]:
@@ -176,4 +200,3 @@ def _refuse_unlearnable(config: Config, logs: Logs, is_given: bool) -> None:
             f"{source}: no training episode ends, so at discount 1 the value has no limit. "
             "Set data.horizon, or a discount below 1."
         )
-    refuse_if_too_ragged((episodes if is_given else logs.split("test")).within(config.data.horizon))

@@ -1,5 +1,6 @@
 """Where a config's logs come from: a table, or a built-in process."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from worldmodel.pipeline.config import Config
 from worldmodel.pipeline.delivery import check_table_name, write_table
 from worldmodel.processes.config import TABULAR
 
+log = logging.getLogger(__name__)
+
 
 def read(config: Config, frame: Any = None) -> Logs:
     """Simulated logs are a table like any other, and pass through the same reader."""
@@ -26,6 +29,11 @@ def read(config: Config, frame: Any = None) -> Logs:
     # A limit on a continuous action's moves is kept exactly, with no search.
     rules = {name: text for name, text in rules.items() if name not in config.move_limits}
     logs = read_logs(config.data, seed, frame, config.evaluate.policy_columns or (), costs, rules)
+    if logs.is_sampled:
+        note = "%s: the stages work on a random sample of %s of its %s episodes. See data.sample."
+        log.info(
+            note, logs.table.source, f"{sum(map(len, logs.splits)):,}", f"{len(logs.episodes):,}"
+        )
     refuse_if_too_wide(config.guard, logs.schema)
     if not is_simulated:
         refuse_leaks(logs, config.data)

@@ -11,10 +11,10 @@ from controllers.tuning.relevance import relevant_columns
 from controllers.validation import Earlier
 from worldmodel import saved, storage
 from worldmodel.beliefs import Beliefs
+from worldmodel.devices import CPU, moved, on
 from worldmodel.dynamics.diagnostics import diagnose
 from worldmodel.dynamics.finishing import finish
 from worldmodel.dynamics.model import WorldModel
-from worldmodel.errors import InputError
 from worldmodel.guardian import Guard
 from worldmodel.pipeline.base_stages import BaseStages, Examined
 from worldmodel.pipeline.board import log_diagnostics
@@ -31,6 +31,8 @@ class Stages(BaseStages):
         return Beliefs.of(model, self.logs.split(split), self.config.discount)
 
     def _fit_model(self, fitting: Fitting) -> tuple[WorldModel, Beliefs]:
+        if self.logs.is_sampled:
+            fitting.module.archive = self.logs.episodes, self.logs.whole_splits.of("train")
         model = fit_model(fitting, self.logs, self.logs.splits)
         finish(model, train := self.beliefs(model, "train"))
         return model, train
@@ -38,7 +40,8 @@ class Stages(BaseStages):
     def model(self, scratch: Path) -> None:
         model, train = self._fit_model(fitting := self.fittings.pop("model"))
         found = diagnose(model, train.episodes, self.beliefs(model, "validation"), origins=400)
-        log_diagnostics(fitting.trainer, found)
+        with on(CPU):
+            log_diagnostics(fitting.trainer, moved(found))
         (scratch / "model").mkdir()
         saved.save_model(scratch / "model", model)
 
@@ -53,26 +56,19 @@ class Stages(BaseStages):
         controller.demands = self.demands
         controller.prepare(model, self.beliefs(model, "train"), self.beliefs(model, "validation"))
 
-    def _planner(self) -> Controller:
+    def _planner(self, beside: Fitting) -> Controller:
         """The trained controller, ready to go on training."""
-        controller, run = (
-            self._again("controller").module,
-            saved.load_run(self.folder, "controller"),
-        )
-        if not isinstance(controller, Controller):
-            raise InputError(
-                f"{type(controller).__name__} does not plan in the world model, so fine-tuning "
-                "the model would not change it. Run evaluate next."
-            )
+        controller = self._planning(Controller, beside)
+        run = saved.load_run(self.folder, "controller")
         self._prepare(controller, run.model)
         controller.lagrangian.findings = run.limits
         fresh = {n: t for n, t in controller.state_dict().items() if n.startswith(NEWER_PARTS)}
         storage.read_weights(self.folder / "controller" / "planner.safetensors", controller, fresh)
         return controller
 
-    def _refitted(self, relevant: Tensor, guard: Guard) -> Controller:
+    def _refitted(self, relevant: Tensor, guard: Guard, beside: Fitting) -> Controller:
         """A new controller, planned in a new model that is spent on these columns."""
-        modelling, planning = self._again("model"), self._again("controller")
+        modelling, planning = self._again("model", beside), self._again("controller", beside)
         modelling.module.relevant = relevant
         model, _ = self._fit_model(modelling)
         model.guard = guard
@@ -81,14 +77,16 @@ class Stages(BaseStages):
         return planning.module
 
     def finetune(self, scratch: Path) -> None:
-        fitting, controller = self.fittings.pop("finetune"), self._planner()
+        controller = self._planner(fitting := self.fittings.pop("finetune"))
         earlier = Earlier.of(controller.validation, *controller.read(controller.validation))
         focus = None
-        if fitting.module.refit and (relevant := relevant_columns(controller)) is not None:
+        found = relevant_columns(controller) if fitting.module.refit else None
+        # Every process must take the same way, even if their devices round apart.
+        if (relevant := moved(fitting.trainer.strategy.broadcast(moved(found, CPU)))) is not None:
             focus = [f.name for f in compress(self.logs.schema.observed, relevant)]
             log.info("Fitting the model again, on the columns that matter: %s", ", ".join(focus))
             first = controller.lagrangian
-            controller = self._refitted(relevant, first.audit.model.guard)
+            controller = self._refitted(relevant, first.audit.model.guard, fitting)
             controller.lagrangian.findings = first.findings
             # The first critic was just shown to be wrong, so the new one compares the two.
             earlier = Earlier(
@@ -104,10 +102,8 @@ class Stages(BaseStages):
             self._undo_tuning(folder)
         storage.write_json(folder / "outcome.json", outcome | {"focus": focus})
 
-    def examine(
-        self,
-    ) -> Examined:
-        return examine(self.config, self.logs, self.given, self.folder)
+    def examine(self) -> Examined:
+        return examine(self.config, self.logs, moved(self.given), self.folder, self.alone)
 
 
 def _save_controller(folder: Path, controller: BaseController, model: WorldModel) -> None:

@@ -13,6 +13,7 @@ from worldmodel.processes import ProcessConfig
 from worldmodel.processes.config import DRIVEN, TABULAR
 from worldmodel.processes.env import Columns
 from worldmodel.processes.rollouts import log_episodes, returns
+from worldmodel.products import products
 
 log = logging.getLogger(__name__)
 EPISODES = {
@@ -24,6 +25,7 @@ EPISODES = {
 }
 
 
+@products(repeated=False)
 def true_value(config: Config, policy: Policy, share: float = 1.0) -> dict[str, float]:
     """Empty unless the config asks of a true process the very question that it answers.
 

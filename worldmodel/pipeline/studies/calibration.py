@@ -17,6 +17,7 @@ from evaluation.annotations import Notes
 from evaluation.estimators import Trajectories, wdr
 from evaluation.judge import judge
 from evaluation.requests import log_need, most_needed
+from evaluation.spans import Spans
 from worldmodel import saved
 from worldmodel.logs.episodes import Episodes
 from worldmodel.logs.reading import read_logs
@@ -172,11 +173,5 @@ def _annotations(
 def _oracle(episodes: Episodes, policy: Tensor, propensity: Tensor, q: Tensor) -> float:
     """WDR given the true Q and the true propensities."""
     log_ratio = (pick(policy, episodes.action) / propensity).log()
-    parts = (
-        log_ratio,
-        episodes.reward[:, 0].double(),
-        pick(q, episodes.action),
-        (policy * q).sum(-1),
-    )
-    log_ratio, reward, taken, value = map(episodes.pad, parts)
-    return float(wdr(Trajectories(log_ratio, reward, taken, value, discount=1.0)))
+    values = episodes.reward[:, 0].double(), pick(q, episodes.action), (policy * q).sum(-1)
+    return float(wdr(Trajectories(log_ratio, *values, 1.0, Spans(episodes.lengths))))
