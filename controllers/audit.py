@@ -1,9 +1,10 @@
 """Whether a policy keeps its limits in the world model, with a margin for that model's error."""
 
 import copy
+import logging
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from worldmodel.networks import Situation
 from worldmodel.rollout import spread_starts, visits, whole_episode
 from worldmodel.safety import Constraint
 
+log = logging.getLogger("worldmodel.controllers")
 SUPPORT = "outside support"
 """The name of the guardian's cost: 1 for each unsupported step."""
 LEAST_ALLOWANCE = 0.02
@@ -37,6 +39,26 @@ class Reading(NamedTuple):
     margin: Tensor
     excess: Tensor
     """How far the two together are above the limit, in units of the cost's scale."""
+
+
+def findings(
+    names: list[str], limit: Tensor, price: Tensor, reading: Reading, warned: list[str]
+) -> dict[str, dict[str, Any]]:
+    """What training reached for each limit, in plain values. It warns of some, if infeasible."""
+    found = {
+        name: {
+            "limit": float(limit[i]),
+            "reached": float(reading.estimate[i]),
+            "margin": float(reading.margin[i]),
+            "price": float(price[i]),
+            "feasible": bool(reading.excess[i] <= 0),
+        }
+        for i, name in enumerate(names)
+    }
+    for name in (name for name in warned if not found[name]["feasible"]):
+        text = "%s: a limit of %.3g is infeasible. The nearest was %.3g, plus margin %.2g."
+        log.warning(text, name, *(found[name][key] for key in ("limit", "reached", "margin")))
+    return found
 
 
 class Audit:

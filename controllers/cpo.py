@@ -13,7 +13,8 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from controllers.policy_gradient import PolicyGradient
 from worldmodel.beliefs import Beliefs
 from worldmodel.dynamics.model import WorldModel
-from worldmodel.networks import Situation, join, take
+from worldmodel.networks import Situation
+from worldmodel.tuples import join, take
 
 STEPS_PER_EPOCH, STATES, DAMPING, BACKTRACKS, SWEEPS = 10, 1024, 0.01, 8, 50
 OVERDRAFT = 0.02

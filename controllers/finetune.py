@@ -18,8 +18,8 @@ from evaluation.annotations import Notes
 from worldmodel.dynamics.transition import Followed
 from worldmodel.logs.batches import Shuffled
 from worldmodel.logs.episodes import Episodes
-from worldmodel.networks import take
 from worldmodel.training import Metrics, Stage, warm_then_cool
+from worldmodel.tuples import take
 
 ONE_SIDED_5_PERCENT = 1.645
 SOFTEN = 20.0

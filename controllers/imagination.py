@@ -7,8 +7,10 @@ from torch import Tensor
 
 from controllers.transition import Transition
 from worldmodel.beliefs import Beliefs
-from worldmodel.networks import Situation, combine, quantile, renew, take
+from worldmodel.draws import quantile
+from worldmodel.networks import Situation
 from worldmodel.simulator import Simulator
+from worldmodel.tuples import combine, renew, take
 
 IN_STEP = 0.85
 """How often twins that have already parted draw their actions with the same luck."""

@@ -4,7 +4,6 @@ The rule acts on value less priced costs, so it answers to a new price at once, 
 """
 
 import copy
-import logging
 from collections.abc import Callable
 from itertools import compress
 from typing import Any
@@ -12,13 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from controllers.audit import Audit, Reading
+from controllers.audit import Audit, Reading, findings
 from controllers.transition import Transition
 from worldmodel.networks import pick
 from worldmodel.rule import Rule
 from worldmodel.training import Metrics, follow, minimise
 
-log = logging.getLogger("worldmodel.controllers")
 FIRST_PRICE, LOWEST_PRICE, HIGHEST_PRICE = 0.1, 1e-5, 100.0
 """In deviations of the return for each deviation of the cost."""
 CONTRAST = 4.0
@@ -125,20 +123,7 @@ class Lagrangian:
         nearest = above <= (above.min() + NEAR if above.min() else 0)
         level, reading = min(compress(trials, nearest), key=lambda trial: float(trial[0].sum()))
         rule.price.copy_(self.unit * level)
-        self._record(reading)
-
-    def _record(self, reading: Reading) -> None:
-        for i, name in enumerate(self.audit.names):
-            self.findings[name] = found = {
-                "limit": float(self.audit.limit[i]),
-                "reached": float(reading.estimate[i]),
-                "margin": float(reading.margin[i]),
-                "price": float(self.rule.price[i]),
-                "feasible": bool(reading.excess[i] <= 0),
-            }
-            if not found["feasible"]:
-                text = "%s: a limit of %.3g is infeasible. The nearest was %.3g, plus margin %.2g."
-                log.warning(text, name, found["limit"], found["reached"], found["margin"])
+        self.findings = findings(audit.names, audit.limit, rule.price, reading, audit.names)
 
     @property
     def infeasible(self) -> set[str]:

@@ -10,8 +10,9 @@ from controllers.base import BaseController
 from controllers.transition import Transition
 from worldmodel.beliefs import Beliefs
 from worldmodel.dynamics.model import WorldModel
-from worldmodel.networks import NEVER, Situation, mlp, pick, take
+from worldmodel.networks import NEVER, Situation, mlp, pick
 from worldmodel.training import Metrics
+from worldmodel.tuples import take
 
 
 class LoggedController(BaseController):

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from controllers.planning import Controller
 from controllers.transition import Transition
-from worldmodel.networks import NEVER, ActionValues, Situation, join, pick
+from worldmodel.networks import NEVER, ActionValues, Situation, pick
 from worldmodel.training import Metrics
+from worldmodel.tuples import join
 
 TRACE = 0.7
 

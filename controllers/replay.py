@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from controllers.transition import Transition
-from worldmodel.networks import combine
+from worldmodel.draws import weighted
+from worldmodel.tuples import combine
 
 
 class Replay:
@@ -37,7 +38,7 @@ class Replay:
         # The floor bounds the weights, and keeps every step in reach.
         priority = priority + (0.25 * priority.mean() + 1e-12)
         total = priority.cumsum(0)
-        index = torch.searchsorted(total, torch.rand(n) * total[-1])
+        index = weighted(total, n)
         batch = combine(lambda part: part.index_select(0, index).flatten(0, 1), self.store)
         return batch, index, total[-1] / self.filled / priority[index]
 

@@ -11,8 +11,9 @@ from torch import Tensor
 from worldmodel.beliefs import Beliefs
 from worldmodel.dynamics.model import WorldModel
 from worldmodel.logs.episodes import Episodes
-from worldmodel.networks import Situation, join, pick
+from worldmodel.networks import Situation, pick
 from worldmodel.rollout import spread_starts, visits, whole_episode
+from worldmodel.tuples import join
 
 IMAGINED_STEPS, FEWEST_EPISODES, LONGEST = 40_000, 50, 2000
 

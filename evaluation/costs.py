@@ -5,8 +5,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from worldmodel.beliefs import Beliefs
-from worldmodel.networks import Situation, mlp, take, zeroed
+from worldmodel.networks import Situation, mlp, zeroed
 from worldmodel.training import minimise
+from worldmodel.tuples import take
 
 WIDTH, BATCH_ROWS, MOST_UPDATES = 64, 512, 1000
 

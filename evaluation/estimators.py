@@ -110,7 +110,8 @@ class Trajectories:
 def weighted_mean(values: Tensor, weight: Tensor | None, counts: Tensor | None) -> Tensor:
     """The mean over episodes of values [B]. NaN where the weights sum to zero."""
     counts = values.new_ones(len(values)) if counts is None else counts
-    weight = torch.ones_like(values) if weight is None else weight
+    if weight is None:
+        return counts @ values / counts.sum(-1)
     return counts @ (weight * values) / (counts @ weight)
 
 

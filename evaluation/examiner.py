@@ -20,7 +20,8 @@ from worldmodel.beliefs import Beliefs
 from worldmodel.dynamics.model import WorldModel
 from worldmodel.logs.episodes import Episodes
 from worldmodel.logs.splits import Splits
-from worldmodel.networks import ActionValues, Situation, combine
+from worldmodel.networks import ActionValues, Situation
+from worldmodel.tuples import combine
 
 Head = Callable[[Situation], Tensor]
 """Gives Q [B, P, A]."""

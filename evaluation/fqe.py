@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from worldmodel.beliefs import Beliefs
-from worldmodel.networks import ActionValues, Situation, join, mlp, take, zeroed
+from worldmodel.draws import weighted
+from worldmodel.networks import ActionValues, Situation, mlp, zeroed
 from worldmodel.progress import track
 from worldmodel.training import minimise, require_finite
+from worldmodel.tuples import join, take
 
 BATCH_ROWS = 512
 WIDTH = 96
@@ -99,9 +101,8 @@ def fit_q(
             trace = 1 - 0.4 * done / (rounds - 1)
             examples = _examples(q, logs, policies, parts[done % len(parts)], trace)
             examples = examples if extra is None else join(examples, extra)
-            chance = examples.weight.double().cumsum(0)
-            points = torch.rand(updates, BATCH_ROWS, dtype=torch.float64) * chance[-1]
-            yield from (take(examples, batch) for batch in torch.searchsorted(chance, points))
+            drawn = weighted(examples.weight.double().cumsum(0), updates, BATCH_ROWS)
+            yield from (take(examples, batch) for batch in drawn)
 
     def loss(batch: Examples) -> Tensor:
         index = batch.action[:, None, None].expand(-1, len(policies), 1)

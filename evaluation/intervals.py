@@ -12,7 +12,7 @@ from worldmodel.devices import seeded
 Statistic = Callable[[Tensor], Tensor]
 """From how often each episode is drawn [..., B] to an estimate [...]."""
 FEWEST_GROUPS, GROUPS_PER_TURN = 5, 200
-CHUNK_CELLS, MOST_AT_ONCE = 2_000_000, 250
+CHUNK_CELLS, FEWEST_AT_ONCE, MOST_AT_ONCE = 500_000, 8, 250
 
 
 class Interval(NamedTuple):
@@ -59,7 +59,7 @@ def bootstrap(
     is_own_group = member.equal(torch.arange(len(member)))
     draws: dict[str, list[Tensor]] = {name: [] for name in statistics}
     for counts in _resampled(
-        n, resamples, min(MOST_AT_ONCE, max(1, CHUNK_CELLS // len(group))), generator
+        n, resamples, min(MOST_AT_ONCE, max(FEWEST_AT_ONCE, CHUNK_CELLS // len(group))), generator
     ):
         counts = counts if is_own_group else counts[:, member]
         for name, statistic in statistics.items():
@@ -73,17 +73,15 @@ def _resampled(n: int, resamples: int, most: int, generator: torch.Generator) ->
     Drawing is the slow part, so with many groups each draw is also rotated. A rotation of a
     resample is a resample, and a few of them are all but independent.
     """
-    turns = max(1, min(most, n // GROUPS_PER_TURN))
-    for chunk in torch.arange(resamples).split(most):
+    turns = max(1, n // GROUPS_PER_TURN)
+    at_once = max(1, most // turns)
+    for chunk in torch.arange(resamples).split(at_once * turns):
         drawn = torch.randint(n, (-(-len(chunk) // turns), n), generator=generator)
         ones = torch.ones(drawn.shape, dtype=torch.float64)
         counts = torch.zeros_like(ones).scatter_add_(1, drawn, ones)
-        yield (
-            counts.repeat(1, 2)
-            .unfold(1, n, n // turns)[:, :turns]
-            .flatten(0, 1)[: len(chunk)]
-            .contiguous()
-        )
+        turned = counts.repeat(1, 2).unfold(1, n, n // turns)[:, :turns]
+        for part in turned.flatten(0, 1)[: len(chunk)].split(most):
+            yield part.contiguous()
 
 
 def _interval(statistic: Statistic, draws: Tensor, member: Tensor) -> Interval:

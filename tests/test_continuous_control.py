@@ -1,5 +1,7 @@
 """Continuous controllers against known optima, their limits, and their evaluation."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import polars as pl
 import pytest
@@ -9,6 +11,10 @@ from plants import DOSING, TANK, dosing_table, fitted, play_tank, relief, tank_t
 from toys import BASIC, messy_table
 
 import worldmodel
+from controllers.audit import Demands
+from controllers.continuous import Backprop
+from controllers.continuous.base import Checkpoint
+from controllers.continuous.limits import Reading
 from evaluation.continuous.stretches import block_length
 from worldmodel.continuous.actor import Actor, Law, Pid
 from worldmodel.continuous.pilot import Pilot
@@ -104,6 +110,18 @@ def untrained(rules=None, **law):
     stage, logs = fitted(tank_table(600), TANK)
     actor = Actor(stage.model, Law(width=4, base="none", **law))
     return ContinuousPolicy(Pilot(stage.model, actor, Guard(Rulebook(logs.schema, rules or {}))))
+
+
+def test_the_recorded_price_is_that_of_the_checkpoint_that_is_kept():
+    controller, actor = Backprop(), torch.nn.Linear(1, 1)
+    controller.actor, controller.task = actor, SimpleNamespace(demands=Demands())
+    controller.limits = SimpleNamespace(record=lambda _: None)
+    controller.checkpoints = [
+        Checkpoint(actor.state_dict(), Reading(torch.tensor(value), *torch.zeros(3, 1)), price)
+        for value, price in [(1.0, 0.1), (3.0, 0.2), (2.0, 0.3)]
+    ]
+    controller.keep_best()
+    assert controller.limits.price == 0.2
 
 
 def test_the_pid_base_is_a_pid():

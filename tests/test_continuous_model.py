@@ -20,8 +20,8 @@ from worldmodel.continuous.responses import dead_time
 from worldmodel.logs.config import DataConfig
 from worldmodel.logs.reading import read_logs
 from worldmodel.logs.summary import cohort
-from worldmodel.networks import take
 from worldmodel.processes import make, plant, ventilator
+from worldmodel.tuples import take
 
 
 def test_a_bank_holds_lags_and_averages():

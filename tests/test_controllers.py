@@ -27,11 +27,12 @@ from worldmodel import saved
 from worldmodel.beliefs import Beliefs
 from worldmodel.logs.config import DataConfig
 from worldmodel.logs.reading import read_logs
-from worldmodel.networks import ActionValues, Situation, take
+from worldmodel.networks import ActionValues, Situation
 from worldmodel.pipeline.fitting import Fitting
 from worldmodel.policy import Policy
 from worldmodel.rule import Rule
 from worldmodel.training import minimise
+from worldmodel.tuples import take
 
 PRACTICE = torch.tensor([[0.7, 0.2999, 0.0001]])
 

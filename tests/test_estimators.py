@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from evaluation import counterfactual as cf
 from evaluation.estimators import ESTIMATORS, Trajectories, capped_wdr, effective_size, wdr
 from evaluation.intervals import Interval, _student_quantile, bootstrap
+from evaluation.spans import Spans
 from worldmodel.networks import pick
 
 
@@ -174,3 +175,32 @@ def test_rotated_resamples_give_the_exact_width(order):
     mean = {"mean": lambda counts: counts @ values / counts.sum(-1)}
     _, low, high = bootstrap(mean, torch.arange(4000))["mean"]
     assert high - low == pytest.approx(2 * 1.96 * values.std().item() / 4000**0.5, rel=0.08)
+
+
+@given(
+    st.integers(0, 10_000), st.sampled_from([*ESTIMATORS.values(), capped_wdr, cf.weighted_c_pdis])
+)
+def test_ragged_episodes_give_the_figures_of_padded_ones(seed, estimator):
+    torch.manual_seed(seed)
+    lengths = torch.cat([torch.randint(1, 4, (30,)), torch.randint(4, 9, (5,)), torch.tensor([20])])
+    spans = Spans(lengths[torch.randperm(36)])
+    parts, counts = torch.randn(6, int(lengths.sum())).double(), torch.rand(3, 36).double()
+    parts[0, torch.randint(len(parts.T), (3,))], parts[5] = -torch.inf, parts[5].abs()
+    padded = pad_sequence(parts.T.split(spans.lengths.tolist()), batch_first=True).unbind(-1)
+    ragged, dense = Trajectories(*parts[:4], 0.9, spans), Trajectories(*padded[:4], 0.9)
+    n = 6 if estimator is cf.weighted_c_pdis else 4
+    assert len(spans.bands) > 1
+    torch.testing.assert_close(
+        estimator(ragged, *parts[4:n], counts),
+        estimator(dense, *padded[4:n], counts),
+        equal_nan=True,
+    )
+    torch.testing.assert_close(ragged.weights.sizes(), effective_size(dense.relative_weight))
+
+
+def test_one_long_episode_does_not_pad_the_rest():
+    spans = Spans(torch.tensor([2] * 50_000 + [100_000]))
+    assert sum(band.rows.numel() for band in spans.bands) == 200_000
+    ones = torch.ones(200_000, dtype=torch.float64)
+    x = Trajectories(0 * ones, ones, 0 * ones, 0 * ones, 1.0, spans)
+    assert wdr(x).item() == pytest.approx(200_000 / 50_001)

@@ -22,11 +22,11 @@ from worldmodel import saved
 from worldmodel.beliefs import Beliefs
 from worldmodel.logs.config import DataConfig
 from worldmodel.logs.reading import read_logs
-from worldmodel.networks import take
 from worldmodel.pipeline.config import load_config
 from worldmodel.pipeline.fitting import Fitting
 from worldmodel.pipeline.runner import run_stages
 from worldmodel.policy import Policy
+from worldmodel.tuples import take
 
 
 def untrained(logs, discount=0.9, kind=DoubleDQN):

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from toys import messy_logs, read
 
 from worldmodel import InputError
+from worldmodel.logs.actions import ActionColumn
 from worldmodel.logs.episodes import UNKNOWN
-from worldmodel.logs.schema import ActionColumn, Feature
+from worldmodel.logs.features import Feature
 from worldmodel.logs.splits import cross_fitting_folds, split_by_group
 from worldmodel.logs.summary import summarise
 

@@ -1,19 +1,25 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
+from torch.nn.utils.rnn import pack_sequence
 from toys import messy_logs, random_model, read
 
 from controllers.imagination import Imagination
 from worldmodel.beliefs import Beliefs
-from worldmodel.dynamics.cores import CORES, DiagonalSSM
+from worldmodel.draws import sample
+from worldmodel.dynamics.cores import CORES, GRU, DiagonalSSM
 from worldmodel.dynamics.diagnostics import outcomes, responses
 from worldmodel.dynamics.finishing import finish
 from worldmodel.dynamics.forecasts import forecast
 from worldmodel.dynamics.layout import ActionEmbedding
+from worldmodel.dynamics.transition import Followed
 from worldmodel.logs.batches import Shuffled
-from worldmodel.networks import sample, take
 from worldmodel.pipeline.fitting import Fitting
+from worldmodel.products import products
 from worldmodel.simulator import Simulator
+from worldmodel.tuples import take
 
 
 @pytest.mark.parametrize("core", CORES)
@@ -27,6 +33,43 @@ def test_stepping_matches_the_whole_sequence_pass(timing, core):
         for row in torch.arange(start, end)[:, None]:
             state = simulator.observe(state, episodes.previous_action[row], episodes.obs[row])
             torch.testing.assert_close(state, take(whole, row), atol=1e-5, rtol=1e-4)
+
+
+def test_the_written_out_gru_has_the_values_and_gradients_of_torchs():
+    core, rows = GRU(3, 4).double(), [torch.randn(n, 3).double() for n in (6, 4, 4, 1)]
+    inputs, along = [row.requires_grad_() for row in rows], torch.randn(15, 4).double()
+    own, usual = core.run(pack_sequence(inputs)), core(pack_sequence(inputs))[0].data
+    torch.testing.assert_close(own, usual)
+    slopes = [torch.autograd.grad(m, [*inputs, *core.parameters()], along) for m in (own, usual)]
+    torch.testing.assert_close(*slopes)
+
+
+def test_a_frozen_model_follows_changes_to_its_weights():
+    logs = messy_logs()
+    frozen, other = random_model(logs).requires_grad_(False), random_model(logs)
+    with torch.inference_mode():
+        frozen.losses(logs.episodes)
+    frozen.load_state_dict(other.state_dict())
+    for model in (frozen, copy.deepcopy(frozen)):
+        torch.testing.assert_close(model.losses(logs.episodes), other.losses(logs.episodes))
+
+
+def test_the_faster_products_keep_single_precision():
+    left, right = torch.randn(2, 256, 256)
+    with products(repeated=True):
+        torch.testing.assert_close(
+            left @ right, (left.double() @ right.double()).float(), atol=1e-4, rtol=0
+        )
+
+
+def test_exact_batches_cut_only_their_last_episode():
+    episodes = messy_logs(200).episodes
+    batch = next(Shuffled(episodes, rows=100, exact=True))
+    whole = episodes.select(batch.group)
+    assert (batch.n_rows, batch.source.tolist()) == (100, whole.source[:100].tolist())
+    torch.testing.assert_close(
+        Followed.of(batch), take(Followed.of(whole), torch.arange(100)), equal_nan=True
+    )
 
 
 def test_the_state_space_core_is_a_complex_recurrence():
@@ -98,8 +141,10 @@ def test_batches_cover_every_episode_once_a_pass():
     assert sorted(seen[: len(episodes)]) == list(range(len(episodes)))
 
 
-@pytest.fixture(scope="module")
-def fitted(tmp_path_factory):
+@pytest.fixture(
+    scope="module", params=["32-true", pytest.param("bf16-mixed", marks=pytest.mark.slow)]
+)
+def fitted(request, tmp_path_factory):
     """x' = 0.8 x + a + noise of 0.5; two coins that always agree; a lab that is 70% missing.
 
     Action 1 pays 2 on average, and ends the episode three times as often as action 0.
@@ -120,7 +165,12 @@ def fitted(tmp_path_factory):
         terminated="done",
     )
     torch.manual_seed(0)
-    fitting = Fitting("model", {"width": 32}, "", tmp_path_factory.mktemp("fit"))
+    fitting = Fitting(
+        "model",
+        {"width": 32, "trainer": {"precision": request.param}},
+        "",
+        tmp_path_factory.mktemp("fit"),
+    )
     fitting.module.prepare(logs.schema, logs.split("train"), logs.split("validation"))
     fitting.fit()
     model = fitting.module.model.eval()

@@ -26,9 +26,8 @@ class Witness:
         self._seen["losses"].append(float(outputs["loss"]))
 
     def on_train_end(self):
-        if hasattr(self, "_seen"):  # Fine-tuning also ends a controller that it did not start.
-            path = Path(f"{type(self).__name__.lower()}-{self.global_rank}.json")
-            path.write_text(json.dumps(self._seen, default=sorted))
+        path = Path(f"{type(self).__name__.lower()}-{self.global_rank}.json")
+        path.write_text(json.dumps(self._seen, default=sorted))
         super().on_train_end()
 
 

@@ -7,18 +7,22 @@ from torch import Tensor
 
 from worldmodel.continuous.pilot import Raw
 from worldmodel.continuous.policy import ContinuousPolicy
+from worldmodel.draws import sample
 from worldmodel.errors import InputError
 from worldmodel.logs.batches import CHUNK_ROWS, in_order
 from worldmodel.logs.config import DataConfig
 from worldmodel.logs.histories import Histories
-from worldmodel.networks import pick, sample, take
+from worldmodel.networks import pick
 from worldmodel.policy import Policy
+from worldmodel.products import products
 from worldmodel.progress import track
+from worldmodel.tuples import take
 
 Advice = tuple[Tensor, Tensor, Tensor, Tensor]
 """Raw actions [N, action columns]; then [N] probability, support, and whether a rule is broken."""
 
 
+@products(repeated=True)
 def _drawn(policy: Policy, logs: Histories, seed: int) -> list[Advice]:
     rulebook, generator, parts = (
         policy.model.guard.rulebook,

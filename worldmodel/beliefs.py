@@ -12,8 +12,9 @@ from worldmodel.dynamics.model import WorldModel
 from worldmodel.logs.batches import CHUNK_ROWS, in_order
 from worldmodel.logs.episodes import Episodes
 from worldmodel.logs.rulebook import Review
-from worldmodel.networks import Situation, combine, pick, put, take
+from worldmodel.networks import Situation, pick
 from worldmodel.simulator import Simulator
+from worldmodel.tuples import combine, put, take
 
 
 @dataclass(frozen=True)

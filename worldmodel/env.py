@@ -11,13 +11,17 @@ from gymnasium.vector.utils import batch_space
 from numpy.typing import NDArray
 
 from worldmodel.continuous.env import ContinuousVectorEnv
+from worldmodel.draws import sample
 from worldmodel.dynamics.model import WorldModel
 from worldmodel.errors import InputError
-from worldmodel.logs.schema import CLIP
-from worldmodel.networks import pick, put, sample
+from worldmodel.logs.features import CLIP
+from worldmodel.networks import pick
+from worldmodel.products import products
 from worldmodel.simulator import Simulator
+from worldmodel.tuples import put
 
 Info = dict[str, Any]
+MANY = 128
 
 
 class SimulatorVectorEnv(VectorEnv):
@@ -62,7 +66,8 @@ class SimulatorVectorEnv(VectorEnv):
             at = self.model.situation(self._state)
             usual = sample(at.within_rules(at.practice), generator)
             action = torch.where(allowed, action, usual)
-        step = self.simulator.imagine(self._state, action, generator=generator)
+        with products(repeated=self.num_envs >= MANY):
+            step = self.simulator.imagine(self._state, action, generator=generator)
         terminated = running & (torch.rand(self.num_envs, generator=generator) < step.end)
         self._state = step.state
         self._restart()

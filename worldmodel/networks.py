@@ -1,14 +1,11 @@
 """Small networks on the belief, shared by the policy, the controllers and the evaluation."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from worldmodel.devices import CPU, moved, on
-
-Batch = TypeVar("Batch", bound=tuple[Any, ...])
 SUMMED_ROWS = 4096
 NEVER = -1e30
 """The logit of a forbidden action. Unlike minus infinity, it can be multiplied by zero."""
@@ -36,25 +33,6 @@ def pick(values: Tensor, action: Tensor) -> Tensor:
     return values.gather(-1, action.clamp(min=0)[..., None]).squeeze(-1)
 
 
-def sample(probabilities: Tensor, generator: torch.Generator | None = None) -> Tensor:
-    """One index from each distribution on the last axis. Several times faster than multinomial."""
-    return quantile(probabilities, torch.rand(probabilities.shape[:-1], generator=generator))
-
-
-def quantile(probabilities: Tensor, share: Tensor) -> Tensor:
-    """The index at which each distribution on the last axis passes this share of its total."""
-    cumulative = probabilities.detach().cumsum(-1)
-    index = torch.searchsorted(cumulative, share[..., None] * cumulative[..., -1:], right=True)
-    return index.squeeze(-1).clamp(max=cumulative.shape[-1] - 1)
-
-
-def scattered(n: int, dimensions: int) -> Tensor:
-    """[n, dimensions] Fixed points that cover the unit cube evenly."""
-    with on(CPU):
-        points = torch.quasirandom.SobolEngine(dimensions).draw(n)
-    return moved(points)
-
-
 def in_chunks(function: Callable[[Tensor], Tensor], rows: Tensor, size: int) -> Tensor:
     """A function of rows, in parts that fit the cache. An exported graph has no such loop."""
     if torch.compiler.is_exporting() or len(rows) <= (size := size * (1 if rows.is_cpu else 16)):
@@ -76,39 +54,6 @@ def only_allowed(chances: Tensor, practice: Tensor) -> Tensor:
     """[B, A] The probabilities, with those of forbidden actions handed to practice."""
     kept = chances * (practice > 0)
     return kept + (chances - kept).sum(-1, keepdim=True) * practice
-
-
-def combine(function: Callable[..., Tensor], *batches: Batch) -> Batch:
-    """Apply a function to the matching tensors of named tuples, which may be nested."""
-    parts = (
-        function(*same) if isinstance(same[0], Tensor) else combine(function, *same)
-        for same in zip(*batches, strict=True)
-    )
-    return type(batches[0])(*parts)
-
-
-def take(batch: Batch, index: Tensor) -> Batch:
-    """The rows of a batch at these indices."""
-    return combine(lambda part: part.index_select(0, index), batch)
-
-
-def put(batch: Batch, index: Tensor, other: Batch) -> Batch:
-    """A copy of a batch, with the rows at these indices replaced by `other`."""
-    return combine(lambda old, new: old.index_copy(0, index, new), batch, other)
-
-
-def renew(batch: Batch, replaced: Tensor, fresh: Batch) -> Batch:
-    """With the rows of `fresh` where `replaced` [B]. Counting those would stall a device.
-
-    If `fresh` has fewer rows, each serves as many neighbours.
-    """
-    each, both = torch.arange(len(replaced)), join(batch, fresh)
-    n_fresh = len(both[-1]) - len(each)
-    return take(both, torch.where(replaced, len(each) + each * n_fresh // len(each), each))
-
-
-def join(*batches: Batch) -> Batch:
-    return combine(lambda *parts: torch.cat(parts), *batches)
 
 
 class Situation(NamedTuple):
@@ -166,7 +111,11 @@ class ActionValues(nn.Module):
 
     def forward(self, at: Situation) -> Tensor:
         """Q [B, A]. Advantages average zero under logged practice."""
-        hidden = self.body(at.belief)
-        advantage = self.advantage(hidden) + self.table.index_select(0, at.cell)
-        advantage = advantage - (at.practice * advantage).sum(-1, keepdim=True)
-        return torch.addcmul(self.centre, self.value(hidden) + advantage, self.scale)
+        # One product serves both heads, since a narrow one costs nearly as much as a wide one.
+        weight = torch.cat([self.value.weight, self.advantage.weight])
+        bias = torch.cat([self.value.bias, self.advantage.bias])
+        both = nn.functional.linear(self.body(at.belief), weight, bias)
+        value, advantage = both.split([1, len(bias) - 1], -1)
+        advantage = advantage + self.table.index_select(0, at.cell)
+        value = value - (at.practice * advantage).sum(-1, keepdim=True)
+        return torch.addcmul(self.centre, value + advantage, self.scale)

@@ -9,13 +9,15 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from worldmodel.draws import sample
 from worldmodel.dynamics.encoder import State
 from worldmodel.dynamics.model import WorldModel
 from worldmodel.logs.coding import Coder
 from worldmodel.logs.episodes import UNKNOWN
-from worldmodel.networks import Situation, pick, sample, take
+from worldmodel.networks import Situation, pick
 from worldmodel.rule import Rule
 from worldmodel.simulator import Simulator
+from worldmodel.tuples import take
 
 
 @dataclass(frozen=True)

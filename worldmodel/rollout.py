@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from worldmodel.beliefs import Beliefs
+from worldmodel.draws import sample
 from worldmodel.dynamics.encoder import State
 from worldmodel.dynamics.model import WorldModel
-from worldmodel.networks import Situation, sample, take
+from worldmodel.networks import Situation
 from worldmodel.products import products
 from worldmodel.simulator import Imagined, Simulator
+from worldmodel.tuples import take
 
 LONGEST = 2000
 MANY = 4096

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 from lightning import LightningModule
+from lightning.pytorch.plugins import Precision
+from lightning.pytorch.utilities import GradClipAlgorithmType
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, distributed, nn
 
@@ -79,6 +81,7 @@ class Stage(LightningModule):
         super().__init__()
         self.learning_rate, self.weight_decay = learning_rate, weight_decay
         self.updates_per_epoch, self._rank, self._processes = 1, 0, 1
+        self._validated_at: int | None = None
 
     def join(self, rank: int, processes: int) -> None:
         """Be one of several processes that share each batch. It comes before `prepare`."""
@@ -138,11 +141,23 @@ class Stage(LightningModule):
         return loss
 
     def validation_step(self, batch: int) -> None:
-        metrics = {f"validation/{name}": value for name, value in self.validate().items()}
+        with torch.autocast(self.device.type, enabled=False):  # As the model will be used.
+            metrics = {f"validation/{name}": value for name, value in self.validate().items()}
         self.log_dict(metrics, batch_size=1)
+        self._validated_at = self.global_step
+
+    def validate_last(self) -> None:
+        """Validate the final weights, if a limit on steps stopped the fit between validations."""
+        if self._validated_at != self.global_step:
+            self.validate()
 
     def on_train_end(self) -> None:
         require_finite(self.parameters(), "A trained weight")
+
+    def configure_gradient_clipping(self, optimizer: Any, *_: Any, **__: Any) -> None:
+        """Lightning will not clip for a fused optimiser in mixed precision, but none is scaled."""
+        kind = self.trainer.gradient_clip_algorithm or GradClipAlgorithmType.NORM
+        Precision().clip_gradients(optimizer, self.trainer.gradient_clip_val or 0, kind)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         optimizer = adamw(self.parameters(), self.learning_rate, self.weight_decay)

@@ -19,8 +19,9 @@ from worldmodel.errors import InputError
 from worldmodel.logs.coding import Coder
 from worldmodel.logs.histories import Histories
 from worldmodel.logs.schema import Schema
-from worldmodel.networks import pick, take
+from worldmodel.networks import pick
 from worldmodel.simulator import Simulator
+from worldmodel.tuples import take
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

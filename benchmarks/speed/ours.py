@@ -5,6 +5,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 import torch
 from work import BATCH, COLUMNS, LENGTH, WIDTH, columns, logs, timed
@@ -13,15 +14,16 @@ from evaluation import intervals
 from evaluation.estimators import Trajectories, dr
 from worldmodel.beliefs import Beliefs
 from worldmodel.dynamics.finishing import finish
+from worldmodel.export import to_onnx
 from worldmodel.logs.batches import Shuffled
-from worldmodel.networks import take
 from worldmodel.pipeline import sources
 from worldmodel.pipeline.config import load_config
-from worldmodel.pipeline.examination import fit_guard
 from worldmodel.pipeline.fitting import Fitting
+from worldmodel.pipeline.parts import fit_guard
 from worldmodel.policy import Policy
 from worldmodel.products import products
 from worldmodel.simulator import Simulator
+from worldmodel.tuples import take
 
 NAMES = [f"x{i}" for i in range(COLUMNS)]
 DATA = {"episode": "id", "timing": "observe_then_act", "observations": NAMES, "reward": "r"}
@@ -131,12 +133,26 @@ def parquet():
     return timed(lambda: next(Shuffled(sources.read(config).split("train"), 1024)))
 
 
-def act():
+def _policy():
     """With the default model, its memory and its guard."""
     model, fitting = _controller(1, True, {})
-    policy, row = Policy(model, fitting.module.rule), {name: [0.5] for name in NAMES}
+    return Policy(model.requires_grad_(False), fitting.module.rule.requires_grad_(False))
+
+
+def act():
+    policy, row = _policy(), {name: [0.5] for name in NAMES}
     _, state = policy.act(row, policy.start(1))
     return timed(lambda: policy.act(row, state), 500)
+
+
+def onnx():
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(to_onnx(_policy()), options)
+    inputs = {own.name: np.zeros([1, *own.shape[1:]]) for own in session.get_inputs()}
+    return timed(lambda: session.run(None, inputs), 500)
 
 
 def _command(*words):
@@ -152,5 +168,5 @@ def help():
 
 
 if __name__ == "__main__":
-    with products(repeated=sys.argv[1] != "act"):  # As in a stage.
+    with products(repeated=sys.argv[1] not in ("act", "onnx")):  # As in a stage.
         print(globals()[sys.argv[1]]())

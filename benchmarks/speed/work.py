@@ -6,6 +6,7 @@ import numpy as np
 
 COLUMNS, ACTIONS, LENGTH = 47, 25, 20
 BATCH, WIDTH = 128, 256
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "POLARS_MAX_THREADS"), "1")
 
 
 def logs(episodes):

@@ -16,8 +16,8 @@ from worldmodel.continuous.pilot import Pilot
 from worldmodel.continuous.recording import Recording
 from worldmodel.continuous.rollout import Course, Place, roll
 from worldmodel.guardian import Guard
-from worldmodel.networks import combine, renew
 from worldmodel.training import Metrics, Stage
+from worldmodel.tuples import combine, renew
 
 RESTART, ANYWHERE, TAIL = 0.3, 0.2, 1 / 3
 """The chance that a rollout which could go on starts again; that an episode's starts midway; and
@@ -157,9 +157,12 @@ class ContinuousController(Stage):
         self.validate()
 
     def on_train_end(self) -> None:
-        """Keep the checkpoint that is best in the model, of those nearest to the constraints."""
         super().on_train_end()
-        self.validate()
+        self.validate_last()
+        self.keep_best()
+
+    def keep_best(self) -> None:
+        """Keep the checkpoint that is best in the model, of those nearest to the constraints."""
         n = len(self.task.demands.constraints)
 
         def rank(checkpoint: Checkpoint) -> tuple[float, float]:

@@ -11,9 +11,9 @@ from worldmodel.continuous.effects import Effect
 from worldmodel.continuous.recording import Recording
 from worldmodel.continuous.refining import same_effects
 from worldmodel.continuous.rollout import Place, roll
-from worldmodel.networks import take
 from worldmodel.progress import track
 from worldmodel.training import Metrics, Stage, minimise
+from worldmodel.tuples import take
 
 MOST_ROWS, CHUNK_ROWS, AHEAD, MODEL_UPDATES = 4096, 512, 24, 10
 FLOOR = 0.05
@@ -124,7 +124,8 @@ class FineTune(Stage):
         """Kept only if validation logs show the model's error in value to have fallen."""
         super().on_train_end()
         controller, task = self.controller, self.controller.task
-        controller.on_train_end()
+        self.validate_last()
+        controller.keep_best()
         n, total = len(task.demands.constraints), self.before.sum() + 1e-20
         broke = (controller.reading.excess > self.first.excess.clamp(min=0))[:n].any()
         group = self.held_out.group.unique(return_inverse=True)[1]

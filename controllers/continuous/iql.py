@@ -9,8 +9,9 @@ from torch import Tensor
 
 from controllers.continuous.base import ContinuousController, Task
 from worldmodel.continuous.actor import Base, Pid
-from worldmodel.networks import mlp, take
+from worldmodel.networks import mlp
 from worldmodel.training import Metrics, follow
+from worldmodel.tuples import take
 
 UPDATES, TARGET_RATE, MOST_WEIGHT, CHARGE_EVERY = 150, 0.05, 50.0, 10
 

@@ -1,12 +1,12 @@
 """Limits on costs and on unsupported steps: prices in the loss, set by dual ascent on audits."""
 
-import logging
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from controllers import audit
 from controllers.audit import SUPPORT, Demands
 from worldmodel.continuous.costs import Costs
 from worldmodel.continuous.pilot import Pilot
@@ -14,7 +14,6 @@ from worldmodel.continuous.recording import Recording
 from worldmodel.continuous.rollout import Course, fly
 from worldmodel.devices import can_look
 
-log = logging.getLogger("worldmodel.controllers")
 AUDITED_STEPS, SCORED_STEPS = 4000, 768
 FIRST_PRICE, HIGHEST_PRICE, RISE, FALL = 0.05, 300.0, 1.6, 0.8
 """Prices are in deviations of a step's reward, for each unit of a step's cost."""
@@ -111,14 +110,7 @@ class Limits:
         self.price = torch.where(reading.excess > 0, raised, FALL * self.price)
 
     def record(self, reading: Reading) -> None:
-        for i, name in enumerate(self.names):
-            self.findings[name] = found = {
-                "limit": float(self.limit[i]),
-                "reached": float(reading.cost[i]),
-                "margin": float(reading.margin[i]),
-                "price": float(self.price[i]),
-                "feasible": bool(reading.excess[i] <= 0),
-            }
-            if not found["feasible"] and name != SUPPORT:
-                text = "%s: a limit of %.3g is infeasible. The nearest was %.3g, plus margin %.2g."
-                log.warning(text, name, found["limit"], found["reached"], found["margin"])
+        warned = [name for name in self.names if name != SUPPORT]
+        self.findings = audit.findings(
+            self.names, self.limit, self.price, audit.Reading(*reading[1:]), warned
+        )

@@ -6,10 +6,11 @@ It is the first term of the exact gradient of a tabular planner, and needs no im
 import torch
 from torch import Tensor
 
+from worldmodel.draws import sample
 from worldmodel.dynamics.encoder import State
 from worldmodel.dynamics.model import WorldModel
 from worldmodel.dynamics.transition import Prediction
-from worldmodel.networks import pick, sample
+from worldmodel.networks import pick
 
 
 def backup(model: WorldModel, predicted: Prediction, step: Tensor) -> Tensor:

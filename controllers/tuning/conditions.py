@@ -9,9 +9,11 @@ from torch.func import functional_call
 from controllers.planning import Controller
 from controllers.transition import Transition
 from controllers.tuning.gradients import Condition, Weights
+from worldmodel.draws import sample
 from worldmodel.dynamics.encoder import State
-from worldmodel.networks import ActionValues, Situation, combine, pick, sample
+from worldmodel.networks import ActionValues, Situation, pick
 from worldmodel.rule import Rule
+from worldmodel.tuples import combine
 
 
 class Choice(NamedTuple):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.func import jacrev, jvp, vmap
 
-from worldmodel.networks import combine
+from worldmodel.tuples import combine
 
 Weights = dict[str, Tensor]
 Evaluate = Callable[[Weights], Tensor]

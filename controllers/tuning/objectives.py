@@ -16,7 +16,8 @@ from evaluation.fqe import CriticValues, fit_q
 from evaluation.spans import Spans, StepWeights
 from worldmodel.beliefs import Beliefs
 from worldmodel.logs.episodes import Episodes
-from worldmodel.networks import Situation, pick, take
+from worldmodel.networks import Situation, pick
+from worldmodel.tuples import take
 
 ObjectiveName = Literal["dr", "wis", "c_pdis"]
 

@@ -10,7 +10,7 @@ from worldmodel.continuous.memory import History
 from worldmodel.continuous.pilot import Pilot
 from worldmodel.continuous.recording import Recording
 from worldmodel.continuous.rollout import whole
-from worldmodel.networks import scattered
+from worldmodel.draws import scattered
 
 MODEL_ONLY = "No interval: only the world model vouches for this figure."
 CONSTANTS = 16

@@ -1,108 +1,25 @@
 """Everything that `evaluate` finds about a continuous controller."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from evaluation import limits
 from evaluation.continuous.baselines import baselines, by_model
-from evaluation.continuous.judge import Assessment, Ledger, assess
+from evaluation.continuous.conduct import Exhibits, describe_levers, lever_steps
+from evaluation.continuous.judge import Assessment, assess
+from evaluation.continuous.ledgers import Case, ledgers_of, paid_in
 from evaluation.continuous.stretches import Stretches
-from evaluation.continuous.values import fit_values
 from evaluation.continuous.weights import kernel_ratios
 from evaluation.judge import PRIMARY, in_plain_values, without_interval
 from evaluation.verdict import FEWEST_EFFECTIVE, decide
-from worldmodel.continuous.costs import Costs
-from worldmodel.continuous.forecasts import Forecasts, forecast
-from worldmodel.continuous.recording import Recording
-from worldmodel.continuous.rollout import Course, fly
-from worldmodel.continuous.saved import ContinuousRun
+from worldmodel.continuous.forecasts import forecast
+from worldmodel.continuous.rollout import fly
 from worldmodel.dynamics.forecasts import NO_PREDICTION
-from worldmodel.logs.batches import CHUNK_ROWS
-from worldmodel.networks import take
 
 IMAGINED_STEPS = 30_000
-
-
-class Case(NamedTuple):
-    run: ContinuousRun
-    train: Recording
-    validation: Recording
-    test: Recording
-    costs: Costs
-    discount: float
-
-
-class Exhibits(NamedTuple):
-    """What the report draws. Levers are [steps, D], as z-scores."""
-
-    forecasts: Forecasts | None
-    logged: Tensor
-    logged_moves: Tensor
-    proposed: Tensor
-    """In the model's rollouts."""
-    proposed_moves: Tensor
-    advised: Tensor
-    """After each logged history of the test split, beside its `latest` values."""
-    latest: Tensor
-    taken: Tensor
-    log_ratio: Tensor
-    """Of those steps, at the widest kernel."""
-
-
-def _paid(case: Case, logs: Recording) -> Tensor:
-    """[N, 1 + C] The reward and the costs, with the model's mean where one is missing."""
-    model, parts = case.run.model, []
-    paid = torch.cat([logs.reward.sum(1, keepdim=True), logs.cost], 1)
-    for rows in (missing := paid.isnan().any(1).nonzero()[:, 0]).split(CHUNK_ROWS):
-        if len(rows):
-            copies = rows.repeat(model.sizes.members)
-            history, control = take(logs.history, copies), logs.control[copies]
-            step = model.imagine(
-                history, control, take(logs.history, copies + (logs.left[copies] > 0))
-            )
-            sources = history.latest, step.following, control, history.controls[..., 0]
-            terms = model.terms(step.guessed, logs.ends[copies].float(), *sources)
-            terms, cost = (
-                guess.unflatten(0, (-1, len(rows))).mean(0)
-                for guess in (terms, case.costs(step.inputs, *sources))
-            )
-            reward = torch.where(logs.reward[rows].isnan(), terms, logs.reward[rows]).sum(1, True)
-            parts.append(
-                torch.cat([reward, torch.where(logs.cost[rows].isnan(), cost, logs.cost[rows])], 1)
-            )
-    return paid.index_copy(0, missing, torch.cat([paid[:0], *parts]))
-
-
-def _ledgers(case: Case, at: Stretches, paid: Tensor, own: tuple[Tensor, Tensor]) -> list[Ledger]:
-    model, test = case.run.model, case.test
-    values = fit_values(model, case.train, _paid(case, case.train), own[0], case.discount)
-    features = model.memory.features(test.history)[at.rows]
-    columns = (
-        paid[at.rows],
-        values.bounded(features, at.left, test.control[at.rows]),
-        values.bounded(features, at.left, own[1][at.rows]),
-        values.bounded(features, at.left),
-    )
-    rows = at.rows[at.inside]
-    size = test.reward[rows].abs().nanmean(0).nan_to_num(1)
-    gaps = [
-        test.reward[rows].isnan().float().mean(0) @ size / size.sum().clamp(min=1e-30),
-        *test.cost[rows].isnan().float().mean(0),
-    ]
-    return [
-        Ledger(
-            columns[0][..., i],
-            columns[1][..., i],
-            columns[2][..., i],
-            columns[3][..., i],
-            float(d),
-            float(gap),
-        )
-        for i, (d, gap) in enumerate(zip(values.discounts, gaps, strict=True))
-    ]
 
 
 def _figures(found: Assessment, imagined: Tensor, logged: Tensor) -> dict[str, Any]:
@@ -146,33 +63,6 @@ def _verdict(found: Assessment, gain: float, all_held: bool) -> dict[str, Any]:
     return {"verdict": "inconclusive", "reasons": reasons}
 
 
-def _conduct(case: Case, exhibits: Exhibits) -> dict[str, Any]:
-    found = {}
-    for i, lever in enumerate(case.run.model.schema.levers):
-        proposed = exhibits.proposed[:, i].double() * lever.std + lever.mean
-        proposed = proposed.clamp(lever.low, lever.high)
-        slack = 1e-4 * lever.std
-        outside = (proposed < lever.least - slack) | (proposed > lever.most + slack)
-        moves = {"logged": exhibits.logged_moves, "model_policy": exhibits.proposed_moves}
-        found[lever.name] = {
-            "logged_range": [lever.least, lever.most],
-            "model_range": [float(proposed.min()), float(proposed.max())],
-            "model_outside": float(outside.float().mean()),
-            "travel": {
-                name: float(own[:, i].abs().mean() * lever.std) if len(own) else None
-                for name, own in moves.items()
-            },
-        }
-    return found
-
-
-def _steps(course: Course, n: int) -> tuple[Tensor, Tensor]:
-    """The levers and their moves, in a sample of the steps by the chance of reaching each."""
-    reached = torch.rand(course.reached.shape) < course.reached
-    moves = (course.control - course.before)[:, 1:, :n]
-    return course.control[..., :n][reached], moves[reached[:, 1:]]
-
-
 @torch.no_grad()
 def examine(
     case: Case, bounds: Mapping[str, float | str], resamples: int, seed: int
@@ -180,10 +70,10 @@ def examine(
     """Most of `results.json`. `bounds` holds each constraint's limit."""
     run, train, validation, test, costs, discount = case
     model, pilot, n = run.model, run.pilot, run.pilot.actor.n_levers
-    paid, decisions = _paid(case, test), (pilot.at(train), pilot.at(test))
+    paid, decisions = paid_in(case, test), (pilot.at(train), pilot.at(test))
     at, own = Stretches.of(model, test, paid[:, 0]), (decisions[0].control, decisions[1].control)
     ratios, all_held = kernel_ratios(pilot, train, test, own), not pilot.actor.free.any()
-    ledgers = _ledgers(case, at, paid, own)
+    ledgers = ledgers_of(case, at, paid, own)
     assessed = [
         assess(at, ledger, ratios, float(not all_held), resamples, seed) for ledger in ledgers
     ]
@@ -204,7 +94,7 @@ def examine(
         forecasts,
         train.control[train.acted][:, :n],
         (train.control - train.history.controls[..., 0])[moved][:, :n],
-        *_steps(course, n),
+        *lever_steps(course, n),
         own[1][test.acted],
         test.history.latest[test.acted],
         test.control[test.acted],
@@ -236,7 +126,7 @@ def examine(
         "baselines": baselines(pilot, train, test, starts, discount),
         "prediction": forecasts.overall() if forecasts else NO_PREDICTION,
         "actions": {name: effect.summary() for name, effect in run.effects.items()},
-        "conduct": _conduct(case, exhibits),
+        "conduct": describe_levers(model.schema.levers, exhibits),
         "support": support if guardian else None,
         "constraints": constraints,
         "test": {

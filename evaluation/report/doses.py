@@ -9,7 +9,8 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from evaluation.report.figures import MOST_CHOICES, inline, short, style
-from worldmodel.logs.schema import Feature, Schema
+from worldmodel.logs.features import Feature
+from worldmodel.logs.schema import Schema
 
 SOURCES = (("Logged", "Oranges"), ("Proposed", "Blues"))
 FEWEST = 10

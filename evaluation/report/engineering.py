@@ -7,14 +7,15 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from evaluation.continuous.examination import Exhibits
+from evaluation.continuous.conduct import Exhibits
 from evaluation.report import doses, figures
 from evaluation.report.figures import FAINT, LOGGED, POLICY, inline, short, style
 from evaluation.report.page import render
 from worldmodel.continuous.effects import Response
 from worldmodel.continuous.forecasts import Forecasts
 from worldmodel.continuous.saved import ContinuousRun
-from worldmodel.logs.schema import Feature, Lever
+from worldmodel.logs.actions import Lever
+from worldmodel.logs.features import Feature
 
 MOST_PANELS, BINS = 6, 8
 LINES = {

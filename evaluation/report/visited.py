@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 
 from evaluation.conduct import Steps
 from evaluation.report.figures import FAINT, LOGGED, POLICY, inline, short, style
-from worldmodel.logs.schema import Feature, Schema
+from worldmodel.logs.features import Feature
+from worldmodel.logs.schema import Schema
 
 MOST_PANELS, MOST_CATEGORIES, BINS = 6, 12, 16
 LINES = {

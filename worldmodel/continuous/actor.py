@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from worldmodel.continuous.memory import History
 from worldmodel.continuous.model import ContinuousModel
 from worldmodel.continuous.regressor import WIDEST, Scaling
+from worldmodel.draws import sample
 from worldmodel.errors import InputError
-from worldmodel.networks import mlp, sample, zeroed
+from worldmodel.networks import mlp, zeroed
 
 Base = Literal["practice", "none"]
 ZOOM = (3.0, 15.0, 75.0)

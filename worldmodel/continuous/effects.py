@@ -18,7 +18,7 @@ from worldmodel.continuous.responses import (
     moves,
     response,
 )
-from worldmodel.networks import take
+from worldmodel.tuples import take
 
 CLEAR = 4.0
 """Standard errors. A response is searched over many steps and columns, so two would not do."""

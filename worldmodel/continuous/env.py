@@ -13,7 +13,7 @@ from worldmodel.continuous.model import FARTHEST, STARTS
 from worldmodel.continuous.pilot import Pilot
 from worldmodel.dynamics.layout import Row
 from worldmodel.errors import InputError
-from worldmodel.networks import combine, put, take
+from worldmodel.tuples import combine, put, take
 
 Info = dict[str, Any]
 

@@ -9,7 +9,7 @@ from worldmodel.continuous.linear import Sums, solve
 from worldmodel.continuous.model import ContinuousModel
 from worldmodel.continuous.recording import Recording
 from worldmodel.continuous.regressor import Scaling
-from worldmodel.networks import take
+from worldmodel.tuples import take
 
 ORIGINS, LONGEST, MOST_ROWS = 200, 2000, 40_000
 DRIFT_ORIGINS, DRIFT_WINDOWS = 64, 3

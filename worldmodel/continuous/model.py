@@ -11,8 +11,8 @@ from worldmodel.continuous.memory import History, Memory, Reach
 from worldmodel.continuous.payoffs import Formulas
 from worldmodel.continuous.recording import Recording
 from worldmodel.continuous.regressor import Regressor
+from worldmodel.draws import sample
 from worldmodel.logs.schema import Schema
-from worldmodel.networks import sample
 
 FARTHEST = 50.0
 """Standard deviations at which an imagined value stops, so that no rollout overflows."""
@@ -128,8 +128,7 @@ class ContinuousModel(nn.Module):
             after = now + change
         seen = after = after.clamp(-FARTHEST, FARTHEST)
         if history.age.shape[1]:
-            stale = torch.zeros(len(now), memory.layout.n_columns, dtype=torch.bool)
-            stale[:, memory.layout.gaps] = replay.age > 0
+            stale = memory.layout.marked(replay.age == 0) == 0
             seen = torch.where(stale[:, memory.layout.column[: now.shape[1]]], now, after)
         next_history = replay._replace(
             seen=memory.outputs(history.seen, seen),

@@ -9,11 +9,12 @@ from worldmodel.continuous.actor import Actor
 from worldmodel.continuous.memory import History
 from worldmodel.continuous.model import ContinuousModel
 from worldmodel.continuous.recording import Recording
-from worldmodel.dynamics.layout import Row
+from worldmodel.draws import scattered
 from worldmodel.guardian import Guard, Guardian, coordinates
 from worldmodel.logs.batches import CHUNK_ROWS
-from worldmodel.networks import pick, scattered, take
+from worldmodel.networks import pick
 from worldmodel.safety import GuardConfig
+from worldmodel.tuples import take
 
 RETREAT = (0.0, 0.25, 0.5, 0.75, 1.0)
 """How far an unsupported action is moved towards practice's, in turn."""
@@ -88,10 +89,8 @@ class Pilot(nn.Module):
 
     def imagined(self, history: History, follows: Tensor) -> Raw:
         """Raw values from a history that has no others."""
-        layout, ever = self.model.memory.layout, history.age <= history.step[:, None]
-        measured = torch.ones(len(ever), layout.n_columns)
-        measured[:, layout.gaps] = ever.float()
-        latest = self.rulebook.decode(layout.collapse(Row(history.latest.detach(), measured)))
+        encoded = self.model.memory.layout.latest(history.latest, history.age, history.step)
+        latest = self.rulebook.decode(encoded)
         before = self._in_units(history.controls[:, None, :, 0].detach())[:, 0]
         return Raw(latest, before.masked_fill(~follows[:, None], torch.nan))
 

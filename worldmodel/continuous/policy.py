@@ -12,7 +12,7 @@ from worldmodel.continuous.memory import History
 from worldmodel.continuous.pilot import Decision, Pilot, Raw
 from worldmodel.logs.coding import Coder
 from worldmodel.logs.rulebook import Deadlock
-from worldmodel.networks import take
+from worldmodel.tuples import take
 
 
 class ContinuousState(NamedTuple):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from worldmodel.continuous.memory import History, Memory
 from worldmodel.logs.episodes import Episodes
-from worldmodel.networks import take
+from worldmodel.tuples import take
 
 BLOCKS = 40
 """A series is cut into this many blocks of time, where episodes have their groups."""

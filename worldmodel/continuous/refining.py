@@ -10,9 +10,9 @@ from worldmodel.continuous.forecasts import Arx, free_error
 from worldmodel.continuous.model import ContinuousModel
 from worldmodel.continuous.recording import Recording
 from worldmodel.continuous.responses import moves, response
-from worldmodel.networks import combine, put, take
 from worldmodel.progress import track
 from worldmodel.training import minimise
+from worldmodel.tuples import combine, put, take
 
 GOOD_ENOUGH, FEWEST_ROWS, FEW_GROUPS = 0.5, 2000, 30
 UPDATES, WINDOW, RUNS, RESTART = 300, 40, 24, 0.3

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from worldmodel.continuous.model import ContinuousModel
 from worldmodel.continuous.recording import Recording
-from worldmodel.logs.schema import ActionColumn, Lever
-from worldmodel.networks import take
+from worldmodel.logs.actions import ActionColumn, Lever
+from worldmodel.tuples import take
 
 DRAWS, ORIGINS, LONGEST, STEP = 200, 32, 200, 0.5
 

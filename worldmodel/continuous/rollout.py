@@ -12,7 +12,7 @@ from worldmodel.continuous.model import ContinuousModel
 from worldmodel.continuous.pilot import Pilot
 from worldmodel.continuous.recording import Recording
 from worldmodel.devices import seeded
-from worldmodel.networks import take
+from worldmodel.tuples import take
 
 Choose = Callable[[History, Tensor, int], Tensor]
 """From histories, whether the action before each is known, and the rollout's step, to [B, U]."""

@@ -15,9 +15,10 @@ from worldmodel.continuous.reach import choose_reach
 from worldmodel.continuous.recording import Recording
 from worldmodel.continuous.refining import refine
 from worldmodel.continuous.regressor import Regressor
+from worldmodel.draws import resampled, weighted
 from worldmodel.logs.reading import Logs
-from worldmodel.networks import take
 from worldmodel.training import Metrics, Stage, require_finite
+from worldmodel.tuples import take
 
 VALIDATION_ROWS, FEWEST_TO_SHOW = 8192, 60
 
@@ -35,16 +36,12 @@ class Lesson:
         self.regressor, (self.inputs, self.targets) = regressor, train
         some = torch.randperm(len(validation[0]))[:VALIDATION_ROWS]
         self.validation = validation[0][some], validation[1][some]
-        # A Bayesian bootstrap: each member weighs each group by a draw of its own.
-        distinct, index = group.unique(return_inverse=True)
-        drawn = torch.empty(regressor.members, len(distinct), dtype=torch.float64).exponential_()
-        self.chance = (drawn if regressor.members > 1 else drawn**0)[:, index].cumsum(1)
+        self.chance = resampled(group, regressor.members).cumsum(1)
         self.best_loss, self.best_weights = math.inf, regressor.state_dict()
         self.linear: Tensor | None = None
 
     def loss(self, batch_rows: int) -> Tensor:
-        points = torch.rand(len(self.chance), batch_rows, dtype=torch.float64) * self.chance[:, -1:]
-        rows = torch.searchsorted(self.chance, points)
+        rows = weighted(self.chance, len(self.chance), batch_rows)
         return self.regressor.train().losses(self.inputs[rows], self.targets[rows]).sum(-1).mean()
 
     @torch.no_grad()
@@ -135,7 +132,7 @@ class FitModel(Stage):
     @torch.no_grad()
     def on_train_end(self) -> None:
         super().on_train_end()
-        self.validate()  # A limit on steps can stop the fit between validations.
+        self.validate_last()
         for lesson in self.lessons.values():
             lesson.regressor.load_state_dict(lesson.best_weights)
         model, train = self.model.eval().requires_grad_(False), self.train_logs

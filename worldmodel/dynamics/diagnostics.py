@@ -11,8 +11,9 @@ from worldmodel.dynamics.ensemble import END, REWARD, SLOTS
 from worldmodel.dynamics.forecasts import Forecasts, forecast, numeric_columns
 from worldmodel.dynamics.model import WorldModel
 from worldmodel.logs.episodes import Episodes
-from worldmodel.networks import pick, take
+from worldmodel.networks import pick
 from worldmodel.simulator import Simulator
+from worldmodel.tuples import take
 
 MOST_ROWS, MOST_CHOICES = 20_000, 12
 

@@ -91,15 +91,10 @@ class Encoder(nn.Module):
 
     def row(self, state: State) -> Row:
         """The latest values, and which of them are fresh."""
-        measured = torch.ones(len(state.age), self.layout.n_columns)
-        measured[:, self.layout.gaps] = (state.age == 0).float()
-        return Row(state.known, measured)
+        return Row(state.known, self.layout.marked(state.age == 0))
 
     def latest(self, state: State) -> Tensor:
-        """[B, F] The latest values as encoded columns. NaN for one that was never measured."""
-        ever = torch.ones(len(state.age), self.layout.n_columns)
-        ever[:, self.layout.gaps] = (state.age <= state.step[:, None]).float()
-        return self.layout.collapse(Row(state.known.detach(), ever))
+        return self.layout.latest(state.known, state.age, state.step)
 
     def _see(self, known: Row, age: Tensor) -> Tensor:
         """Besides the latest values: how stale each is, and each scale as a number."""

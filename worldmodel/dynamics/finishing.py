@@ -4,11 +4,13 @@ import torch
 from torch import Tensor
 
 from worldmodel.beliefs import Beliefs
+from worldmodel.draws import resampled, weighted
 from worldmodel.dynamics.ensemble import SLOTS, WORTH
 from worldmodel.dynamics.model import WorldModel
-from worldmodel.networks import ridge, take
+from worldmodel.networks import ridge
 from worldmodel.progress import track
 from worldmodel.training import minimise
+from worldmodel.tuples import take
 
 MOST_ROWS = 30_000
 MEMBER_BATCH, MEMBER_UPDATES = 256, 1000
@@ -75,14 +77,12 @@ def _fit_ensemble(model: WorldModel, train: Beliefs) -> None:
     weight = torch.ones(target.shape[1])
     weight[WORTH], weight[SLOTS] = 4, 2 / len(weight[SLOTS])
 
-    # A Bayesian bootstrap: each member weighs each group by a draw of its own.
-    distinct, group = episodes.group.unique(return_inverse=True)
-    drawn = torch.empty(ensemble.members, len(distinct), dtype=torch.float64).exponential_()
-    chance = (drawn[:, group[episodes.episode]] * episodes.acted).cumsum(1)
+    chance = (
+        resampled(episodes.group[episodes.episode], ensemble.members) * episodes.acted
+    ).cumsum(1)
 
     def loss(_: object) -> Tensor:
-        points = torch.rand(ensemble.members, MEMBER_BATCH, dtype=torch.float64) * chance[:, -1:]
-        rows = torch.searchsorted(chance, points)
+        rows = weighted(chance, ensemble.members, MEMBER_BATCH)
         guess = ensemble.standardised(train.state.belief[rows], episodes.action[rows])
         wanted = target[rows]
         return (((guess - wanted.nan_to_num()) * wanted.isfinite()).square() @ weight).mean()

@@ -10,8 +10,9 @@ from worldmodel.dynamics.layout import Row
 from worldmodel.dynamics.model import WorldModel
 from worldmodel.logs.batches import CHUNK_ROWS, some_of
 from worldmodel.logs.episodes import Episodes
-from worldmodel.networks import join, ridge, take
+from worldmodel.networks import ridge
 from worldmodel.simulator import Simulator
+from worldmodel.tuples import join, take
 
 SAMPLES, ORIGINS, LINEAR_ROWS = 19, 2000, 100_000
 NOMINAL = (SAMPLES - 1) / (SAMPLES + 1)

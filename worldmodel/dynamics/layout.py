@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from worldmodel.devices import can_look
 from worldmodel.logs.episodes import Episodes
-from worldmodel.logs.schema import Feature, Schema
+from worldmodel.logs.features import Feature
+from worldmodel.logs.schema import Schema
 from worldmodel.memo import Memo
 
 PSEUDO_COUNT = 100
@@ -88,6 +89,14 @@ class Layout(nn.Module):
             return row
         known = episodes.carry_forward(row.values, row.measured[:, self.column] > 0)
         return Row(known, row.measured)
+
+    def marked(self, fresh: Tensor) -> Tensor:
+        """[B, F] 1 for every column, but as given [B, G] for those that can be missing."""
+        return torch.ones(fresh.shape[0], self.n_columns).index_copy(1, self.gaps, fresh.float())
+
+    def latest(self, known: Tensor, age: Tensor, step: Tensor) -> Tensor:
+        """[B, F] The latest values as encoded columns. NaN for one that was never measured."""
+        return self.collapse(Row(known.detach(), self.marked(age <= step[:, None])))
 
     def own(self, row: Row) -> Row:
         """This layout's part of a row that has further columns."""

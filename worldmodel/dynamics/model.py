@@ -18,7 +18,8 @@ from worldmodel.logs.batches import some_of
 from worldmodel.logs.episodes import UNKNOWN, Episodes
 from worldmodel.logs.rulebook import Review, Rulebook
 from worldmodel.logs.schema import Schema
-from worldmodel.networks import NEVER, Situation, mlp, take
+from worldmodel.networks import NEVER, Situation, mlp
+from worldmodel.tuples import take
 
 ROWS_PER_PROTOTYPE = 50
 ROWS_TO_CLUSTER = 200_000

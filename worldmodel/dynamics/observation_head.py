@@ -12,11 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from worldmodel.draws import quantile
 from worldmodel.dynamics.layout import Layout, Row
 from worldmodel.dynamics.prototypes import nearest
-from worldmodel.logs.schema import CLIP, Feature
+from worldmodel.logs.features import CLIP, Feature
 from worldmodel.memo import Memo
-from worldmodel.networks import quantile, zeroed
+from worldmodel.networks import zeroed
 
 NO_SPREAD = 1e-4
 """A column that varies less than this around the prototypes is fixed by them."""

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from worldmodel.devices import can_look
 from worldmodel.dynamics.layout import Layout, Row
-from worldmodel.logs.schema import Feature
+from worldmodel.logs.features import Feature
 from worldmodel.memo import Memo
 from worldmodel.networks import in_chunks
 

@@ -4,11 +4,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from worldmodel.draws import sample
 from worldmodel.dynamics.layout import Layout, Row
 from worldmodel.dynamics.prototypes import find_prototypes, nearest
 from worldmodel.logs.episodes import Episodes
-from worldmodel.logs.schema import CLIP, Schema
-from worldmodel.networks import sample
+from worldmodel.logs.features import CLIP
+from worldmodel.logs.schema import Schema
 
 MOST_CLUSTERS, ROWS_PER_CLUSTER, MOST_EPISODES = 1024, 10, 50_000
 

@@ -99,7 +99,7 @@ class FitModel(Stage):
 
     def on_train_end(self) -> None:
         super().on_train_end()
-        self.validate()  # A limit on steps can stop the fit between validations.
+        self.validate_last()
         self.model.load_state_dict(self.best_weights)
 
     def _total(self, parts: Metrics) -> Tensor:

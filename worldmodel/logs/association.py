@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from worldmodel.logs.schema import codes, spellings
+from worldmodel.logs.features import codes, spellings
 
 FEWEST, FEWEST_EACH, NEARLY_ALL = 20, 5, 0.98
 

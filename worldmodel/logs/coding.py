@@ -15,8 +15,10 @@ from torch import Tensor
 
 from worldmodel.errors import InputError
 from worldmodel.logs import cells
+from worldmodel.logs.actions import ActionColumn
 from worldmodel.logs.episodes import UNKNOWN
-from worldmodel.logs.schema import UNSEEN, ActionColumn, Schema, codes
+from worldmodel.logs.features import positions
+from worldmodel.logs.schema import Schema
 
 
 def _is_plain(given: Any, n: int) -> bool:
@@ -38,8 +40,7 @@ def _column(columns: Mapping[str, Any], name: str, n: int, words: Sequence[str])
     if len(raw) != n or raw.dtype.is_nested():
         raise InputError(f"{name!r} needs one value for each of the state's {n} episodes.")
     if words:
-        text = cells.text(raw)
-        return np.where(text.is_null(), np.nan, np.nan_to_num(codes(text, [*words]), nan=UNSEEN))
+        return positions(cells.text(raw), [*words])
     values, bad = cells.numbers(raw)
     if bad.any():
         raise InputError(f"{name!r}: {raw.filter(bad)[0]!r} is not a finite number.")
@@ -73,16 +74,17 @@ class Coder:
 
     def read(self, observation: Mapping[str, Any], n: int) -> Tensor:
         """Raw [n, F]"""
-        values = [_column(observation, f.name, n, f.categories) for f in self.schema.features]
-        raw = torch.from_numpy(np.array(values, dtype=float).T)
+        raw = self._read(observation, n)
         if self.schema.allowed:
             self._refuse_bad_masks(raw)
         return raw
 
     def read_some(self, columns: Mapping[str, Any], n: int) -> Tensor:
         """The same, with NaN for the columns that are not given."""
-        whole = {f.name: columns.get(f.name, [None] * n) for f in self.schema.features}
-        values = [_column(whole, f.name, n, f.categories) for f in self.schema.features]
+        return self._read({f.name: [None] * n for f in self.schema.features} | dict(columns), n)
+
+    def _read(self, columns: Mapping[str, Any], n: int) -> Tensor:
+        values = [_column(columns, f.name, n, f.categories) for f in self.schema.features]
         return torch.from_numpy(np.array(values, dtype=float).T)
 
     def _refuse_bad_masks(self, raw: Tensor) -> None:

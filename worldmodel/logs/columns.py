@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from worldmodel.errors import InputError
+from worldmodel.logs.actions import ActionColumn, Lever
 from worldmodel.logs.allowed import mask_column
 from worldmodel.logs.config import DataConfig
 from worldmodel.logs.episodes import UNKNOWN
-from worldmodel.logs.schema import ActionColumn, Lever, Schema
+from worldmodel.logs.schema import Schema
 from worldmodel.logs.table import Table
 from worldmodel.logs.timeline import Timeline
 

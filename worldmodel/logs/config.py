@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from worldmodel.errors import InputError
-from worldmodel.logs.schema import Role
+from worldmodel.logs.features import Role
 
 Names = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 SECONDS = {"ms": 1e-3, "s": 1, "min": 60, "h": 3600, "d": 86_400}

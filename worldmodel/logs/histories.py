@@ -9,11 +9,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from worldmodel.logs.actions import ActionColumn
 from worldmodel.logs.coding import Coder
 from worldmodel.logs.config import DataConfig
 from worldmodel.logs.episodes import Episodes
 from worldmodel.logs.reading import table_of
-from worldmodel.logs.schema import ActionColumn, Schema
+from worldmodel.logs.schema import Schema
 from worldmodel.logs.table import Table
 from worldmodel.logs.timeline import Timeline
 

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from worldmodel.errors import InputError
 from worldmodel.logs import cells
+from worldmodel.logs.actions import ActionColumn
 from worldmodel.logs.association import (
     FEWEST,
     NEARLY_ALL,
@@ -18,9 +19,9 @@ from worldmodel.logs.association import (
     separates,
 )
 from worldmodel.logs.config import DataConfig
+from worldmodel.logs.features import MOST_LEVELS
 from worldmodel.logs.reading import Logs
 from worldmodel.logs.rewards import Formula
-from worldmodel.logs.schema import MOST_LEVELS, ActionColumn
 from worldmodel.logs.sheets import plain
 
 MOST_ROWS, FEW_LEVELS = 60_000, 5

@@ -14,6 +14,7 @@ from torch import Tensor
 from worldmodel.devices import moved
 from worldmodel.errors import InputError
 from worldmodel.logs import reviewing
+from worldmodel.logs.actions import ActionColumn, Lever
 from worldmodel.logs.allowed import refuse_broken_masks
 from worldmodel.logs.annotations import read_annotations
 from worldmodel.logs.columns import (
@@ -26,11 +27,12 @@ from worldmodel.logs.columns import (
 from worldmodel.logs.config import DataConfig
 from worldmodel.logs.episodes import UNKNOWN, Episodes
 from worldmodel.logs.events import to_steps
+from worldmodel.logs.features import Feature
 from worldmodel.logs.files import from_frame, read_table
 from worldmodel.logs.limits import default_sample, refuse_sizes, refuse_widths
 from worldmodel.logs.rewards import Formula, Rewards, names_in
 from worldmodel.logs.rulebook import Rulebook
-from worldmodel.logs.schema import ActionColumn, Feature, Lever, Schema
+from worldmodel.logs.schema import Schema
 from worldmodel.logs.splits import Splits, sampled, split_by_group, split_by_time
 from worldmodel.logs.store import Store
 from worldmodel.logs.table import Table
@@ -46,7 +48,7 @@ class Logs:
     schema: Schema
     episodes: Episodes
     splits: Splits
-    """Of large logs, a random sample of each split's groups."""
+    """Of large logs, a random sample of each split's episodes."""
     whole_splits: Splits
     table: Table
     timeline: Timeline
@@ -203,7 +205,7 @@ def read_logs(
         annotations, unused = read_annotations(config, table, at, schema, episodes.action)
     working = splits
     if (most := config.sample or default_sample(table, schema)) and not schema.series:
-        working = sampled(splits, at.group, at.lengths, most, seed)
+        working = sampled(splits, at.lengths, most, seed)
     raw = table, at, columns, choices, formulas
     return Logs(schema, episodes, working, splits, *raw, annotations, unused, spent, rulebook)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from worldmodel.errors import InputError
 from worldmodel.logs.config import DataConfig
 from worldmodel.logs.expressions import Categories, Expression
-from worldmodel.logs.schema import codes, spellings
+from worldmodel.logs.features import codes, spellings
 from worldmodel.logs.sheets import plain
 from worldmodel.logs.table import Table
 from worldmodel.logs.timeline import Timeline

@@ -43,15 +43,14 @@ def split_by_group(group: NDArray, seed: int) -> Splits:
     return _held_out(place, n, 0, *sizes)
 
 
-def sampled(splits: Splits, group: NDArray, lengths: NDArray, rows: int, seed: int) -> Splits:
-    """Whole groups of each split, drawn at random, with about this many rows in all."""
+def sampled(splits: Splits, lengths: NDArray, rows: int, seed: int) -> Splits:
+    """Random episodes of each split, with about this many rows in all."""
     if lengths.sum() <= rows:
         return splits
-    place, n = _places(group, seed + 1)
 
     def some(index: NDArray, share: float) -> NDArray:
-        sizes = np.bincount(place[index], lengths[index], n)
-        return index[(sizes.cumsum() - sizes)[place[index]] < share * rows]
+        order = np.random.default_rng(seed).permutation(index)
+        return np.sort(order[lengths[order].cumsum() - lengths[order] < share * rows])
 
     return Splits(*map(some, splits, SAMPLE_SHARES))
 

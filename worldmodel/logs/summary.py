@@ -7,8 +7,8 @@ import polars as pl
 import torch
 from numpy.typing import NDArray
 
+from worldmodel.logs.features import Feature, spellings
 from worldmodel.logs.reading import Logs
-from worldmodel.logs.schema import Feature, spellings
 from worldmodel.networks import pick
 
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from controllers.continuous import Backprop, ContinuousController
 from controllers.continuous.base import Task
-from evaluation.continuous.examination import Case, examine
+from evaluation.continuous.examination import examine
+from evaluation.continuous.ledgers import Case
 from evaluation.report.engineering import render_report
 from worldmodel import saved, storage
 from worldmodel.continuous.costs import Costs

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from evaluation import conduct, targets
-from evaluation.annotations import Notes
 from evaluation.behaviour import describe_behaviour
 from evaluation.examiner import Examiner
 from evaluation.judge import compare, judge, without_interval
@@ -22,34 +21,19 @@ from worldmodel.devices import CPU, moved, on
 from worldmodel.dynamics.diagnostics import diagnose
 from worldmodel.dynamics.forecasts import NO_PREDICTION, forecast
 from worldmodel.dynamics.model import WorldModel
-from worldmodel.guardian import Guard, Guardian
 from worldmodel.logs.reading import Logs
 from worldmodel.logs.splits import Splits, cross_fitting_folds
 from worldmodel.networks import Situation
 from worldmodel.pipeline import hardware, oversight
 from worldmodel.pipeline.config import Config
 from worldmodel.pipeline.fitting import Fitting
+from worldmodel.pipeline.parts import fit_guard, fit_model, notes_of
 from worldmodel.pipeline.truth import true_value
 from worldmodel.rollout import imagined_returns, spread_starts
 
 log = logging.getLogger(__name__)
 RunsOn = dict[str, Any] | None
 """The trainer settings of one device. By default, the CPU."""
-
-
-def fit_model(fitting: Fitting, logs: Logs, splits: Splits) -> WorldModel:
-    train, validation = (logs.episodes.select(splits.of(name)) for name in ("train", "validation"))
-    with torch.enable_grad():
-        fitting.module.prepare(logs.schema, train, validation)
-        fitting.fit()
-    return fitting.module.model.eval()
-
-
-def fit_guard(config: Config, logs: Logs) -> Guard:
-    if config.guard.kind == "none":
-        return Guard(logs.rulebook)
-    train, held_out = (logs.split(n).within(config.data.horizon) for n in ("train", "validation"))
-    return Guard(logs.rulebook, Guardian.fit(config.guard, logs.schema, train, held_out))
 
 
 def cross_fitted(config: Config, logs: Logs, folder: Path, runs_on: RunsOn = None) -> Examiner:
@@ -66,16 +50,6 @@ def cross_fitted(config: Config, logs: Logs, folder: Path, runs_on: RunsOn = Non
         (fit_model(f, logs, splits), splits) for f, splits in zip(fittings, folds, strict=True)
     ]
     return Examiner(logs.episodes, models, config.discount)
-
-
-def notes_of(config: Config, logs: Logs, is_given: bool) -> Notes | None:
-    if logs.annotations is None:
-        return None
-    follow = config.data.annotations_follow or ("target" if is_given else "logged")
-    how = config.evaluate
-    return Notes(
-        logs.annotations, follow == "logged", how.impute_annotations, how.trust_annotations
-    )
 
 
 def likelihood_model(run: saved.Run) -> WorldModel:

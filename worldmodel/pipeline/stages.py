@@ -18,8 +18,9 @@ from worldmodel.dynamics.model import WorldModel
 from worldmodel.guardian import Guard
 from worldmodel.pipeline.base_stages import BaseStages, Examined
 from worldmodel.pipeline.board import log_diagnostics
-from worldmodel.pipeline.examination import examine, fit_guard, fit_model, notes_of
+from worldmodel.pipeline.examination import examine
 from worldmodel.pipeline.fitting import Fitting
+from worldmodel.pipeline.parts import fit_guard, fit_model, notes_of
 
 log = logging.getLogger(__name__)
 NEWER_PARTS = ("noise.", "rule.price")

@@ -16,7 +16,7 @@ from worldmodel.logs.reading import Logs
 from worldmodel.networks import pick
 from worldmodel.pipeline import sources
 from worldmodel.pipeline.config import Config, load_config
-from worldmodel.pipeline.examination import fit_guard
+from worldmodel.pipeline.parts import fit_guard
 from worldmodel.pipeline.runner import run_stages
 from worldmodel.pipeline.studies import safety_tables
 from worldmodel.pipeline.studies.common import (

@@ -16,11 +16,11 @@ from matplotlib.figure import Figure
 from worldmodel.dynamics.model import WorldModel
 from worldmodel.logs.config import DataConfig
 from worldmodel.logs.reading import read_logs
-from worldmodel.networks import take
-from worldmodel.pipeline.examination import fit_model
 from worldmodel.pipeline.fitting import Fitting
+from worldmodel.pipeline.parts import fit_model
 from worldmodel.pipeline.studies.common import Options, Record, gather, publish
 from worldmodel.simulator import Simulator
+from worldmodel.tuples import take
 
 SEEDS, TRAINED, TESTED, NOISE, SAMPLES = 3, 10, 60, 0.5, 32
 DATA = {
