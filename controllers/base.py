@@ -12,7 +12,7 @@ from controllers.lagrangian import Lagrangian
 from controllers.transition import Transition
 from controllers.validation import gain_by_step, mean_and_error, restraint
 from worldmodel.beliefs import Beliefs
-from worldmodel.dynamics.model import WorldModel, default_width
+from worldmodel.dynamics.model import WorldModel
 from worldmodel.networks import ActionValues, pick
 from worldmodel.rule import Rule
 from worldmodel.simulator import Simulator
@@ -37,9 +37,9 @@ class BaseController(Stage):
     demands = Demands()
     """Set before `prepare`."""
 
-    def __init__(self, width: int | None, caution: float, learning_rate: float) -> None:
+    def __init__(self, width: int, caution: float, learning_rate: float) -> None:
         super().__init__(learning_rate, weight_decay=0.01)
-        self.width, self.caution = width or 0, caution
+        self.width, self.caution = width, caution
         self.checkpoints: list[dict[str, Tensor]] = []
 
     def actor(self) -> ActionValues:
@@ -48,7 +48,7 @@ class BaseController(Stage):
 
     def prepare(self, model: WorldModel, train: Beliefs, validation: Beliefs) -> None:
         episodes, n_actions = train.episodes, model.schema.n_actions
-        self.validation, self.width = validation, self.width or default_width(model.schema)
+        self.validation = validation
         self.critic = ActionValues(
             model.encoder.belief_size,
             model.sizes.prototypes,

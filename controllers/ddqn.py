@@ -29,7 +29,7 @@ class DoubleDQN(Controller):
 
     def __init__(
         self,
-        width: PositiveInt | None = None,
+        width: PositiveInt = 128,
         population: PositiveInt = 512,
         batch_size: PositiveInt = 1024,
         rollout_length: PositiveFloat = 10.0,

@@ -18,6 +18,7 @@ from evaluation.annotations import Notes
 from worldmodel.dynamics.transition import Followed
 from worldmodel.logs.batches import Shuffled
 from worldmodel.logs.episodes import Episodes
+from worldmodel.logs.pieces import in_pieces
 from worldmodel.training import Metrics, Stage, warm_then_cool
 from worldmodel.tuples import take
 
@@ -82,13 +83,11 @@ class FineTune(Stage):
         self.simulator, train = imagination.simulator, imagination.logs
         self.dynamics = self.simulator.model.dynamics
         self.updates_per_epoch = controller.updates_per_epoch
-        self.batches = Shuffled(
-            train.episodes.numbered(),
-            self.share_of(self.batch_rows),
-            exact=True,
-            among=self.shard(torch.arange(len(train.episodes))),
-        )
-
+        source, among = train.episodes.numbered(), torch.arange(len(train.episodes))
+        if is_stepwise := self.objective == "dr":  # The others compare whole episodes.
+            source, among = in_pieces(source, among, self.simulator.model.encoder.layout.gaps)
+        rows = self.share_of(self.batch_rows)
+        self.batches = Shuffled(source, rows, exact=is_stepwise, among=self.shard(among))
         self.trust = controller.rule.trust.clone()
         self.infeasible = controller.lagrangian.infeasible
         self.doubted = controller.rule.left | (controller.rule.trust < 1)

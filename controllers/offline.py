@@ -27,7 +27,7 @@ class LoggedController(BaseController):
 
     def __init__(
         self,
-        width: PositiveInt | None = None,
+        width: PositiveInt = 128,
         batch_size: PositiveInt = 1024,
         caution: PositiveFloat = 1.0,
         learning_rate: PositiveFloat = 2e-3,

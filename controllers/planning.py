@@ -24,7 +24,7 @@ class Controller(BaseController):
 
     def __init__(
         self,
-        width: int | None,
+        width: int,
         population: int,
         rollout_length: float,
         caution: float,

@@ -34,7 +34,7 @@ class PolicyGradient(Controller):
 
     def __init__(
         self,
-        width: PositiveInt | None = None,
+        width: PositiveInt = 128,
         population: PositiveInt = 320,
         unroll: PositiveInt = 2,
         rollout_length: PositiveFloat = 10.0,

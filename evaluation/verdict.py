@@ -70,7 +70,7 @@ def _doubts(found: Findings) -> list[str]:
         )
     if found.ess < FEWEST_EFFECTIVE:
         doubts.append(
-            f"The estimate rests on {found.ess:.0f} effective episodes, and a verdict needs "
+            f"The estimate rests on {int(found.ess)} effective episodes, and a verdict needs "
             f"{FEWEST_EFFECTIVE}. More episodes would help, or a policy nearer to practice."
         )
     if found.unsupported > MOST_UNSUPPORTED:

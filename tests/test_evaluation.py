@@ -307,7 +307,7 @@ SOUND = Findings(Interval(0.5, 0.3, 0.7), GAIN, GAIN, {"wis": GAIN}, 500, 200, 0
     ("changes", "reason"),
     [
         ({"groups": 20}, "too small"),
-        ({"ess": 8}, "8 effective episodes"),
+        ({"ess": 29.6}, "on 29 effective episodes"),
         (dict.fromkeys(["difference", "trusting"], Interval(0.3, -0.1, 0.7)), "does not exclude"),
         ({"difference": Interval(0.3, -0.1, 0.7)}, "depends on estimates"),
         (

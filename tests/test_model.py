@@ -15,6 +15,7 @@ from worldmodel.dynamics.finishing import finish
 from worldmodel.dynamics.forecasts import forecast
 from worldmodel.dynamics.layout import ActionEmbedding
 from worldmodel.dynamics.transition import Followed
+from worldmodel.logs import pieces
 from worldmodel.logs.batches import Shuffled
 from worldmodel.pipeline.fitting import Fitting
 from worldmodel.products import products
@@ -70,6 +71,20 @@ def test_exact_batches_cut_only_their_last_episode():
     torch.testing.assert_close(
         Followed.of(batch), take(Followed.of(whole), torch.arange(100)), equal_nan=True
     )
+
+
+def test_pieces_of_long_episodes_are_read_as_the_whole_ones_are(monkeypatch):
+    monkeypatch.setattr(pieces, "LONGEST_WHOLE", 4)
+    monkeypatch.setattr(pieces, "WINDOW", 3)
+    logs = messy_logs()
+    encoder, whole = random_model(logs, "none").encoder, logs.episodes
+    cut, among = pieces.in_pieces(whole, torch.arange(30), encoder.layout.gaps)
+    some = cut.select(among[torch.randperm(len(among))])
+    assert some.lengths.max() == 4 < whole.lengths.max()
+    assert sorted(some.source.tolist()) == list(range(whole.offsets[30]))
+    for read_off in (encoder, Followed.of):
+        expected = take(read_off(whole), some.source)
+        torch.testing.assert_close(read_off(some), expected, equal_nan=True)
 
 
 def test_the_state_space_core_is_a_complex_recurrence():

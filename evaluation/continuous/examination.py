@@ -48,7 +48,7 @@ def _verdict(found: Assessment, gain: float, all_held: bool) -> dict[str, Any]:
     why, change = (
         (
             f"weighted by how closely they follow the controller, they count as "
-            f"{findings.ess:.0f}, and a verdict needs {FEWEST_EFFECTIVE}"
+            f"{int(findings.ess)}, and a verdict needs {FEWEST_EFFECTIVE}"
         ),
         "gain" if gain > 0 else "loss",
     )

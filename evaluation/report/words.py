@@ -81,7 +81,7 @@ def summary(results: dict[str, Any]) -> str:
         "The policy's figures are the world model's own."
         if policy["estimator"] == "model"
         else f"By {policy['estimator']} on {test['episodes']:,} held-out episodes, "
-        f"worth {policy['ess']:,.0f} after weighting."
+        f"worth {int(policy['ess']):,} after weighting."
     )
     if results["confounding"]:
         lines.append(

@@ -159,14 +159,13 @@ class Memory(nn.Module):
         assert episodes.levers is not None
         known, step = self.layout.filled(episodes), episodes.step
         seen, context, given = known.values.split(self.widths, -1)
-        fresh, count = known.measured[:, self.layout.gaps] > 0, step[:, None] + 1.0
         earlier = self.control(episodes.levers[:, 0], episodes.previous_action)
         return History(
             self.outputs.run(seen, step),
             self.inputs.run(given, step),
             self.inputs.run(earlier, step),
             context,
-            count - episodes.carry_forward(count.expand_as(fresh), fresh),
+            episodes.ages(known.measured[:, self.layout.gaps] > 0),
             step,
         )
 

@@ -10,12 +10,12 @@ from worldmodel.dynamics.cores import CORES
 from worldmodel.dynamics.layout import ActionEmbedding, Layout, Row
 from worldmodel.dynamics.prototypes import Prototypes
 from worldmodel.logs.episodes import UNKNOWN, Episodes
+from worldmodel.logs.pieces import WINDOW
 from worldmodel.logs.schema import Schema
 from worldmodel.memo import Memo
 from worldmodel.networks import mlp, zeroed
 
 CLOCK_SIZE = 3
-WINDOW = 64
 
 
 class State(NamedTuple):
@@ -82,12 +82,12 @@ class Encoder(nn.Module):
     def forward(self, episodes: Episodes) -> State:
         """The state at every row: the same as `observe` step by step, in one pass."""
         known = self.layout.filled(episodes)
-        fresh, count = known.measured[:, self.layout.gaps] > 0, episodes.step[:, None] + 1.0
-        age = count - episodes.carry_forward(count.expand_as(fresh), fresh)
-        seen = self._see(known, age)
-        previous = episodes.previous_action
+        age = episodes.ages(known.measured[:, self.layout.gaps] > 0)
+        seen, previous, step = self._see(known, age), episodes.previous_action, episodes.step
+        if episodes.opening:
+            step = step + episodes.opening.step[episodes.episode]
         memory = self._remember(seen + self.action(previous), episodes)
-        return self._state(seen, memory, known, age, episodes.step, previous)
+        return self._state(seen, memory, known, age, step, previous)
 
     def row(self, state: State) -> Row:
         """The latest values, and which of them are fresh."""

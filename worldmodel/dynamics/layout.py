@@ -87,8 +87,12 @@ class Layout(nn.Module):
         row = self.expand(episodes.obs[:, : self.n_columns])
         if row.measured.all():
             return row
-        known = episodes.carry_forward(row.values, row.measured[:, self.column] > 0)
-        return Row(known, row.measured)
+        known = row
+        if episodes.opening:
+            obs = episodes.obs.index_put((episodes.first_rows,), episodes.opening.latest)
+            known = self.expand(obs[:, : self.n_columns])
+        values = episodes.carry_forward(known.values, known.measured[:, self.column] > 0)
+        return Row(values, row.measured)
 
     def marked(self, fresh: Tensor) -> Tensor:
         """[B, F] 1 for every column, but as given [B, G] for those that can be missing."""

@@ -23,13 +23,7 @@ from worldmodel.tuples import take
 
 ROWS_PER_PROTOTYPE = 50
 ROWS_TO_CLUSTER = 200_000
-IRRELEVANT, NARROW = 0.03, 32
-
-
-def default_width(schema: Schema) -> int:
-    """Of the networks. A narrow row of few actions is learned as well by half as many units."""
-    inputs = sum((f.n_codes or 1) + f.gaps for f in schema.features)
-    return 64 if max(inputs, schema.n_actions) <= NARROW else 128
+IRRELEVANT = 0.03
 
 
 class Sizes(BaseModel):

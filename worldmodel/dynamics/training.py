@@ -1,4 +1,4 @@
-"""The `fit-model` stage: maximum likelihood on whole logged episodes."""
+"""The `fit-model` stage: maximum likelihood on the logged episodes."""
 
 import copy
 import math
@@ -8,9 +8,10 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from torch import Tensor
 
 from worldmodel.dynamics.cores import CoreName, shrink
-from worldmodel.dynamics.model import Sizes, WorldModel, default_width
+from worldmodel.dynamics.model import Sizes, WorldModel
 from worldmodel.logs.batches import Shuffled, in_order, some_of
 from worldmodel.logs.episodes import Episodes
+from worldmodel.logs.pieces import in_pieces
 from worldmodel.logs.schema import Schema
 from worldmodel.training import Metrics, Stage, follow, require_finite
 
@@ -23,8 +24,7 @@ class FitModel(Stage):
     """Fit the world model, and keep the running average of weights that validates best.
 
     Args:
-        width: Size of the belief. Hidden layers are up to twice as wide. By default it is
-            64 for narrow logs, and otherwise 128.
+        width: Size of the belief. Hidden layers are up to twice as wide.
         memory: Size of the recurrent state.
         core: The recurrent core: `gru`, `lstm`, `ssm` or `none`.
         init_scale: Multiplies the core's initial weights.
@@ -44,7 +44,7 @@ class FitModel(Stage):
 
     def __init__(
         self,
-        width: PositiveInt | None = None,
+        width: PositiveInt = 128,
         memory: PositiveInt = 64,
         prototypes: PositiveInt = 1024,
         batch_rows: PositiveInt = 1024,
@@ -57,7 +57,7 @@ class FitModel(Stage):
     ) -> None:
         super().__init__(learning_rate, weight_decay)
         self.sizes = Sizes(
-            width=width or 0, memory=memory, prototypes=prototypes, core=core, members=members
+            width=width, memory=memory, prototypes=prototypes, core=core, members=members
         )
         self.batch_rows, self.init_scale = batch_rows, init_scale
         self.weights = {"reward": outcome_weight, "ending": outcome_weight}
@@ -65,14 +65,14 @@ class FitModel(Stage):
         self.best_weights: dict[str, Tensor] = {}
 
     def prepare(self, schema: Schema, train: Episodes, validation: Episodes) -> None:
-        self.sizes.width = self.sizes.width or default_width(schema)
         self.learner = WorldModel.for_logs(schema, train, self.sizes, self.relevant)
         shrink(self.learner.encoder.core, self.init_scale)
         # The average is free of the noise of single updates, so an early stop loses little.
         self.model = copy.deepcopy(self.learner).eval().requires_grad_(False)
         self.validation = some_of(validation, VALIDATION_ROWS)
         rows = min(self.batch_rows, max(256, train.n_rows // 64))
-        source, among = self.archive or (train, torch.arange(len(train)))
+        whole = self.archive or (train, torch.arange(len(train)))
+        source, among = in_pieces(*whole, self.learner.encoder.layout.gaps)
         self.batches = Shuffled(source, self.share_of(rows), exact=True, among=self.shard(among))
         self.updates_per_epoch = min(125, 10 + math.ceil(5 * train.n_rows / rows))
 

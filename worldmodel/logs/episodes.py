@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from worldmodel.logs.store import Store
+from worldmodel.tuples import take
 
 UNKNOWN = -1
 """The index of an action that was not recorded."""
@@ -16,6 +18,16 @@ BY_ROW = ("action", "reward", "source", "propensity", "cost", "lawful", "familia
 def offsets_of(lengths: Tensor) -> Tensor:
     """Where each run of the given lengths starts, followed by the total."""
     return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+
+
+class Opening(NamedTuple):
+    """Where E pieces of episodes stand at their first rows."""
+
+    step: Tensor
+    latest: Tensor
+    """[E, F] NaN for a column that was never measured."""
+    age: Tensor
+    """[E, G] Of the columns that can be missing."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +66,8 @@ class Episodes:
     """[N, 2, D] The continuous actions before and at each decision, as z-scores or NaN."""
     store: Store | None = None
     """It holds `obs`, if that is not in memory."""
+    opening: Opening | None = None
+    """If these are pieces of longer episodes."""
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -121,6 +135,7 @@ class Episodes:
             has_final=self.has_final[index],
             terminated=self.terminated[index],
             group=self.group[index],
+            opening=self.opening and take(self.opening, index),
         )
 
     def numbered(self) -> "Episodes":
@@ -176,6 +191,14 @@ class Episodes:
         present = ~values.isnan()
         never = self.carry_forward(present.float(), present) == 0
         return self.carry_forward(values, present).masked_fill(never, torch.nan)
+
+    def ages(self, fresh: Tensor) -> Tensor:
+        """[N, G]: the steps since each column was `fresh`, counting from before the first row."""
+        count = self.step[:, None] + 1.0
+        last = self.carry_forward(count.expand_as(fresh), fresh)
+        if self.opening:
+            last = torch.where(last > 0, last, 1 - self.opening.age[self.episode])
+        return count - last
 
     def carry_forward(self, values: Tensor, present: Tensor) -> Tensor:
         """[N, C]: the episode's latest present value in each column; zero before the first."""

@@ -11,7 +11,7 @@ MOST_COLUMNS, MOST_LEVERS, MOST_STEPS = 2000, 32, 100_000
 MOST_PREDICTED, MOST_VALUED = 128, 2000
 STREAMED_CELLS = 120_000_000
 """Parquet files with more cells than this, in all, are read a column at a time."""
-MOST_NUMBERS, SAMPLED_NUMBERS = 2_000_000_000, 300_000_000
+MOST_NUMBERS, SAMPLED_NUMBERS = 2_000_000_000, 250_000_000
 
 
 def default_sample(table: Table, schema: Schema) -> int | None:

@@ -1,5 +1,6 @@
 """What the stages share. Each reads the earlier ones from disk, so `run` equals the commands."""
 
+import gc
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -54,6 +55,7 @@ class BaseStages:
             torch.manual_seed(seed)
             self.logs = self.read.placed()
             getattr(self, stage)(scratch)
+        gc.collect()  # A module and its trainer hold each other, and with them the stage's beliefs.
 
     @property
     def demands(self) -> Demands:

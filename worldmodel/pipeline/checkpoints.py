@@ -30,8 +30,8 @@ from worldmodel.networks import Situation
 from worldmodel.pipeline.folder import atomically
 
 log = logging.getLogger(__name__)
-SECONDS = 10.0
-"""The least time between checkpoints."""
+SECONDS, QUICK = 10.0, 0.1
+"""The least time between checkpoints. It grows with the time that one takes, beyond the second."""
 TUPLES = {
     t.__name__: t for t in (Checkpoint, History, Place, Reading, Situation, State, Transition)
 }
@@ -100,7 +100,7 @@ class WholeFiles(TorchCheckpointIO):
 
 class Resumable(Callback):
     def __init__(self, path: Path, module: LightningModule) -> None:
-        self.path, self.module, self.saved_at = path, module, time.monotonic()
+        self.path, self.module, self.due = path, module, time.monotonic() + SECONDS
         self.waiting: dict[str, Any] | None = None
         self.unchanged = {
             id(value): (value, value._version)
@@ -123,9 +123,9 @@ class Resumable(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         is_last = trainer.should_stop or trainer.global_step >= trainer.estimated_stepping_batches
-        if not is_last and trainer.strategy.broadcast(time.monotonic() - self.saved_at >= SECONDS):
+        if not is_last and trainer.strategy.broadcast((now := time.monotonic()) >= self.due):
             trainer.save_checkpoint(self.path, weights_only=False)
-            self.saved_at = time.monotonic()
+            self.due = now + SECONDS * max(1, (time.monotonic() - now) / QUICK)
 
     def state_dict(self) -> dict[str, Any]:
         holders: dict[str, dict[str, Any]] = {}

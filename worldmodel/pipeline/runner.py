@@ -129,11 +129,6 @@ def _to_run(
     return todo
 
 
-def _differs(key: str, then: Any, section: dict[str, Any]) -> bool:
-    """A width that is left to the logs agrees with any that was recorded."""
-    return section.get(key) != then and (key, section.get(key)) != ("width", None)
-
-
 def _refuse_changes(
     folder: RunFolder,
     record: dict[str, Any],
@@ -146,9 +141,7 @@ def _refuse_changes(
     keys = ["seed", "discount", *(UNGUARDED if has_controller else ())]
     changed = [key for key in keys if record.get(key) != resolved[key]]
     # Only the settings that were recorded count: an earlier release had fewer.
-    changed += [
-        s for s in sections if any(_differs(k, v, resolved[s]) for k, v in record[s].items())
-    ]
+    changed += [s for s in sections if any(resolved[s].get(k) != v for k, v in record[s].items())]
     parts = slice(None if has_controller else 1)
     then = str(record["provenance"].get("data_hash"))
     if not changed and then.split("+")[parts] != data_hash.split("+")[parts]:

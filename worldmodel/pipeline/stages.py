@@ -1,5 +1,6 @@
 """The stages for episodes with discrete actions."""
 
+import gc
 import logging
 from itertools import compress
 from pathlib import Path
@@ -71,7 +72,7 @@ class Stages(BaseStages):
         """A new controller, planned in a new model that is spent on these columns."""
         modelling, planning = self._again("model", beside), self._again("controller", beside)
         modelling.module.relevant = relevant
-        model, _ = self._fit_model(modelling)
+        model = self._fit_model(modelling)[0]
         model.guard = guard
         self._prepare(planning.module, model.requires_grad_(False))
         planning.fit()
@@ -86,9 +87,14 @@ class Stages(BaseStages):
         if (relevant := moved(fitting.trainer.strategy.broadcast(moved(found, CPU)))) is not None:
             focus = [f.name for f in compress(self.logs.schema.observed, relevant)]
             log.info("Fitting the model again, on the columns that matter: %s", ", ".join(focus))
-            first = controller.lagrangian
-            controller = self._refitted(relevant, first.audit.model.guard, fitting)
-            controller.lagrangian.findings = first.findings
+            guard, findings = (
+                controller.lagrangian.audit.model.guard,
+                controller.lagrangian.findings,
+            )
+            del controller
+            gc.collect()  # Its beliefs would double the memory.
+            controller = self._refitted(relevant, guard, fitting)
+            controller.lagrangian.findings = findings
             # The first critic was just shown to be wrong, so the new one compares the two.
             earlier = Earlier(
                 controller.validation, *controller.read(controller.validation), earlier.policy
