@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -43,6 +44,17 @@ class Interval(NamedTuple):
         if self.low is None or self.high is None:
             return 0
         return (self.low > 0) - (self.high < 0)
+
+
+def with_gains(statistics: Mapping[str, Statistic], logged: Statistic) -> dict[str, Statistic]:
+    """Each statistic, its gain as `NAME gain`, and `logged`. None is computed twice for a draw."""
+    # A tensor is hashed by its identity.
+    own = {name: lru_cache(1)(one) for name, one in {**statistics, "logged": logged}.items()}
+
+    def gain(name: str) -> Statistic:
+        return lambda counts: own[name](counts) - own["logged"](counts)
+
+    return {**own} | {f"{name} gain": gain(name) for name in statistics}
 
 
 def bootstrap(

@@ -18,7 +18,7 @@ from evaluation.estimators import (
     weighted_mean,
 )
 from evaluation.evidence import Evidence
-from evaluation.intervals import Interval, Statistic, bootstrap
+from evaluation.intervals import Interval, Statistic, bootstrap, with_gains
 from evaluation.verdict import FEWEST_EFFECTIVE, MOST_DRIFT, MOST_UNSUPPORTED, Findings, decide
 from worldmodel.networks import pick
 
@@ -99,12 +99,7 @@ def _assess(
     rivals = [name for name, size in sizes if size >= FEWEST_EFFECTIVE and plain.sound]
     forms = {form: getattr(method, form) for form in ("estimate", "cautious", "handed_back")}
     compared = forms | {name: partial(ESTIMATORS[name], plain.x) for name in rivals}
-
-    def gain(statistic: Statistic) -> Statistic:
-        return lambda counts: statistic(counts) - logged(counts)
-
-    gains = {f"{name} gain": gain(statistic) for name, statistic in compared.items()}
-    found = bootstrap(others | forms | gains | {"logged": logged}, episodes.group, resamples, seed)
+    found = bootstrap(others | with_gains(compared, logged), episodes.group, resamples, seed)
     if episodes.propensity is None:
         # Estimated propensities leave a bias, their error times the values' error. No resample
         # shows it, but it is of the order of the noise that those errors put into the gain.

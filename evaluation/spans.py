@@ -113,12 +113,17 @@ class StepWeights:
         means = []
         for band, own, others, scale in self.parts:
             counts = torch.ones_like(others) if counts is None else counts
-            drawn, rest = counts, own.new_zeros(())
-            if len(band.episodes) < len(others):
-                drawn, rest = counts[..., band.episodes], (counts @ others)[..., None] * scale
-            weighted = own * values.flatten()[band.rows].masked_fill(~band.inside, fill)
-            total, weight = (drawn @ torch.cat([weighted, own], 1)).chunk(2, -1)
-            means.append((total + fill * rest) / (weight + rest))
+            drawn, weighted = (
+                counts,
+                own * values.flatten()[band.rows].masked_fill(~band.inside, fill),
+            )
+            if len(band.episodes) < len(others):  # Those that have finished count as one more.
+                drawn = torch.cat([counts[..., band.episodes], (counts @ others)[..., None]], -1)
+                own, weighted = (
+                    torch.cat([own, scale[None]]),
+                    torch.cat([weighted, fill * scale[None]]),
+                )
+            means.append(drawn @ weighted / (drawn @ own))
         return torch.cat(means, -1)
 
     def sizes(self) -> Tensor:

@@ -10,7 +10,7 @@ from evaluation import checks
 from evaluation.continuous.stretches import Stretches
 from evaluation.continuous.weights import BANDWIDTHS, Ratios
 from evaluation.estimators import ESTIMATORS, Trajectories, capped_wdr, wdr, weighted_mean
-from evaluation.intervals import Interval, Statistic, bootstrap
+from evaluation.intervals import Interval, Statistic, bootstrap, with_gains
 from evaluation.judge import PRIMARY, in_plain_values
 from evaluation.verdict import FEWEST_EFFECTIVE, MOST_DRIFT, MOST_UNSUPPORTED, Findings
 
@@ -93,13 +93,9 @@ def assess(
     logged = partial(weighted_mean, x.returns, None)
     forms: dict[str, Statistic] = {name: partial(f, x) for name, f in ESTIMATORS.items()}
     forms |= {PRIMARY: partial(capped_wdr, x), "plain": partial(wdr, plain)}
-
-    def gain(statistic: Statistic) -> Statistic:
-        return lambda counts: statistic(counts) - logged(counts)
-
-    gains = {f"{name} gain": gain(forms[name]) for name in (PRIMARY, "wdr", "plain")}
-    wanted = {"logged": logged} | (forms | gains if is_sound else {})
-    found = dict.fromkeys(forms | gains, Interval(None)) | bootstrap(
+    compared = with_gains({name: forms[name] for name in (PRIMARY, "wdr", "plain")}, logged)
+    wanted = forms | compared if is_sound else {"logged": logged}
+    found = dict.fromkeys(forms | compared, Interval(None)) | bootstrap(
         wanted, at.group, resamples, seed
     )
     if not ratios.are_logged:
