@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from toys import CLINIC, CLINIC_OPTIMUM, clinic_table, clinic_value
 import worldmodel
 from worldmodel.pipeline.config import to_yaml
 from worldmodel.pipeline.hardware import settled
+from worldmodel.pipeline.runner import _follow
 
 HERE = Path(__file__).parent
 STAGES = ("model", "controller", "finetune")
@@ -52,6 +54,12 @@ def test_auto_is_cuda_if_there_is_one_and_never_mps(monkeypatch):
     assert [*settled(asked).values()] == ["cuda", 4, 1, "ddp_find_unused_parameters_true"]
 
 
+def test_a_process_with_other_logs_does_not_train():
+    stages = SimpleNamespace(config=SimpleNamespace(seed=0))
+    with pytest.raises(worldmodel.InputError, match="different logs"):
+        _follow(stages, [("model", 0, {"seed": 0}, None, "theirs")], "ours")
+
+
 def witnessed(folder, stage):
     return [json.loads((folder / f"{stage}-{rank}.json").read_text()) for rank in range(2)]
 
@@ -59,9 +67,10 @@ def witnessed(folder, stage):
 def test_two_processes_share_batches_keep_equal_weights_and_find_the_optimum(tmp_path):
     clinic_table(2000).write_parquet(tmp_path / "logs.parquet")
     config = {"discount": 1.0, "data": CLINIC | {"path": "logs.parquet"}}
-    for stage, epochs in zip(STAGES, (4, 4, 1), strict=True):
+    for stage, epochs in zip(STAGES, (12, 3, 1), strict=True):
         own = {"class_path": f"witnesses.{stage.title()}", "trainer": {"max_epochs": epochs}}
         config[stage] = own
+    config["model"]["width"] = 48
     (tmp_path / "c.yaml").write_text(to_yaml(config))
     said = python(
         tmp_path, "-m", "witnesses", "run", "c.yaml", "--out", "run", "--trainer.devices=2"

@@ -19,7 +19,7 @@ from controllers.finetune import FineTune
 from worldmodel.continuous import training
 from worldmodel.devices import own_luck
 from worldmodel.dynamics.training import FitModel
-from worldmodel.errors import InputError
+from worldmodel.errors import InputError, TrainingError
 from worldmodel.pipeline import hardware
 from worldmodel.pipeline.checkpoints import Resumable, WholeFiles
 from worldmodel.pipeline.config import Config, read_yaml
@@ -43,6 +43,8 @@ TRAINER = {
     "gradient_clip_val": 1.0,
 }
 LOGGERS = "lightning.pytorch", "lightning.fabric"
+PEER_LOST = re.compile("(closed|reset) by peer|Broken pipe")
+LEFT_ALONE = "Another process stopped. Finished stages are kept."
 NOISE = re.compile(
     r'^(Parser key "model"|Does not validate|Subtypes|Errors|Given value|For further|1 validation'
     r"|Problem with given)|NoneType"
@@ -156,6 +158,10 @@ class Fitting:
             try:
                 self.trainer.fit(self.module, ckpt_path=earlier, weights_only=True)
                 self.module.to(self.device)  # Lightning leaves it on the CPU.
+            except RuntimeError as error:
+                if self.trainer.world_size > 1 and PEER_LOST.search(str(error)):
+                    raise TrainingError(LEFT_ALONE) from None
+                raise
             except SystemExit:
                 # Lightning turns an interrupt into an exit, which would close a notebook's kernel.
                 signal.signal(signal.SIGINT, handler)

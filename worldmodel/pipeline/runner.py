@@ -58,7 +58,6 @@ def run_stages(
         config = config.model_copy(update={"seed": folder.record().get("seed", 0)})
     fittings = check_sections(config, out)
     team = Team((fitting.trainer for fitting in fittings.values()), config.source)
-    orders = None if team.leads else team.orders()
     logs = sources.read(config, frame)
     given = sources.given_policy(config, logs, policy)
     _refuse_unlearnable(config, logs, given is not None)
@@ -68,10 +67,10 @@ def run_stages(
         resolved["data"].pop("path", None)
     kind = ContinuousStages if config.data.is_continuous else Stages
     stages = kind(config, logs, fittings, out, resolved, given)
-    if orders:
-        _follow(stages, orders)
-        return ""
     data_hash = logs.digest()
+    if not team.leads:
+        _follow(stages, team.orders(), data_hash)
+        return ""
 
     with folder.locked():
         plans = isinstance(fittings["controller"].module, Controller | continuous.Backprop)
@@ -92,7 +91,7 @@ def run_stages(
             if stage in fittings:
                 fittings[stage].checkpoint = folder.checkpoint(stage, resolved, data_hash)
                 if fittings[stage].trainer.world_size > 1:
-                    team.tell((stage, seed, resolved, fittings[stage].checkpoint))
+                    team.tell((stage, seed, resolved, fittings[stage].checkpoint, data_hash))
             with folder.writing(stage, resolved, data_hash) as scratch:
                 stages.run(stage, seed, scratch)
     team.dismiss()
@@ -101,9 +100,11 @@ def run_stages(
     return f"{summary(read_json(out / 'results.json'))}\nReport: {out / 'report.html'}"
 
 
-def _follow(stages: BaseStages, orders: Iterator[Any]) -> None:
+def _follow(stages: BaseStages, orders: Iterator[Any], data_hash: str) -> None:
     """Train beside the first process. What this one would save is the same, and is dropped."""
-    for stage, seed, resolved, checkpoint in orders:
+    for stage, seed, resolved, checkpoint, first_hash in orders:
+        if (first_hash, resolved["seed"]) != (data_hash, stages.config.seed):
+            raise InputError("The processes have different logs or seeds. Give each the same.")
         stages.resolved, stages.fittings[stage].checkpoint = resolved, checkpoint
         with tempfile.TemporaryDirectory() as scratch:
             stages.run(stage, seed, Path(scratch))

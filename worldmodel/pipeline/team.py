@@ -10,7 +10,7 @@ from lightning import Trainer
 from torch import distributed
 
 from worldmodel.errors import InputError, TrainingError
-from worldmodel.pipeline.fitting import quiet
+from worldmodel.pipeline.fitting import LEFT_ALONE, quiet
 
 PATIENCE = timedelta(days=7)
 """The others wait this long for the work that the first does alone."""
@@ -28,6 +28,9 @@ class Team:
             )
         self.trainer, self.group = next(iter(shared), None), None
         self.leads = self.trainer is None or self.trainer.is_global_zero
+        if not self.leads:  # Only the first speaks, unless another fails.
+            logging.getLogger("worldmodel").setLevel(logging.ERROR)
+            os.environ["TQDM_DISABLE"] = "1"
 
     def _share(self, order: Any = None) -> Any:
         assert self.trainer
@@ -40,7 +43,7 @@ class Team:
         try:
             distributed.broadcast_object_list(box := [order], 0, self.group)
         except RuntimeError:
-            raise TrainingError("Another process stopped. Finished stages are kept.") from None
+            raise TrainingError(LEFT_ALONE) from None
         return box[0]
 
     def tell(self, order: Any) -> None:
@@ -48,9 +51,7 @@ class Team:
         self._share(order)
 
     def orders(self) -> Iterator[Any]:
-        """What the leader tells this process, which says nothing itself."""
-        logging.getLogger("worldmodel").setLevel(logging.ERROR)
-        os.environ["TQDM_DISABLE"] = "1"
+        """What the leader tells this process."""
         return iter(self._share, None)
 
     def dismiss(self) -> None:
