@@ -37,7 +37,7 @@ class DoubleDQN(Controller):
         learning_rate: PositiveFloat = 5e-3,
         pessimism: NonNegativeFloat = 0.1,
         priority: NonNegativeFloat = 0.6,
-        imagine_every: PositiveInt = 2,
+        imagine_every: PositiveInt = 1,
     ) -> None:
         super().__init__(width, population, rollout_length, caution, learning_rate, pessimism)
         self.batch_size, self.imagine_every = batch_size, imagine_every

@@ -19,7 +19,7 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """One worker trains each shared run, and runs all the tests that need it."""
     for item in items:
-        for name in {"clinic_run", "tank_run"}.intersection(item.fixturenames):
+        for name in {"clinic_run", "tank_run", "fitted"}.intersection(item.fixturenames):
             item.add_marker(pytest.mark.xdist_group(name))
 
 

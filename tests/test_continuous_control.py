@@ -66,6 +66,7 @@ def test_the_guardian_hands_a_strange_state_to_practice(tank_run):
     assert action["valve"][1] == pytest.approx(-0.3 * 9, abs=0.8)
 
 
+@pytest.mark.slow
 def test_a_limit_is_kept_in_the_true_process(tmp_path):
     limit = {"high": {"cost": "next_level > 0.7", "limit": 0.3}}
     config = {"data": TANK, "constraints": limit, **epochs(1, 14, rollouts=12)}
@@ -76,7 +77,10 @@ def test_a_limit_is_kept_in_the_true_process(tmp_path):
     assert levels.mean() > 0.35
 
 
-@pytest.mark.parametrize(("kind", "density"), [("Backprop", None), ("IQL", "density")])
+@pytest.mark.parametrize(
+    ("kind", "density"),
+    [("Backprop", None), pytest.param("IQL", "density", marks=pytest.mark.slow)],
+)
 def test_mixed_actions_find_the_optimum_and_random_logs_confirm_it(tmp_path, kind, density):
     config = {"data": DOSING | {"propensity": density}, **epochs(12, 8, class_path=kind)}
     run = worldmodel.run(config, dosing_table(), out=tmp_path)

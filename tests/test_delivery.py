@@ -84,6 +84,7 @@ def test_an_exported_policy_matches_act():
     assert str(Path(worldmodel.__file__).parent).encode() not in graph
 
 
+@pytest.mark.slow
 def test_an_exported_continuous_policy_matches_act(tank_run, tmp_path):
     assert main(["export", str(tank_run.path), "--out", str(tmp_path / "policy.onnx")]) == 0
     assert [path.name for path in tmp_path.iterdir()] == ["policy.onnx"]

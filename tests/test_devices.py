@@ -19,7 +19,7 @@ from worldmodel.pipeline.runner import _follow
 
 HERE = Path(__file__).parent
 STAGES = ("model", "controller", "finetune")
-SLOW_CASES = "episodic cpo annotated logged given streamed"
+SLOW_CASES = "continuous episodic cpo annotated logged given streamed"
 
 
 def python(folder, *words):
@@ -30,9 +30,7 @@ def python(folder, *words):
     return done.stdout
 
 
-@pytest.mark.parametrize(
-    "cases", ["discrete continuous", pytest.param(SLOW_CASES, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("cases", ["discrete", pytest.param(SLOW_CASES, marks=pytest.mark.slow)])
 def test_every_stage_stays_on_its_device_and_no_training_rollout_waits_for_it(tmp_path, cases):
     stalls = json.loads(python(tmp_path, HERE / "on_device.py", tmp_path, *cases.split()))
     assert list(stalls) == ["play"], stalls  # An audit drops the episodes that have ended.
@@ -64,18 +62,21 @@ def witnessed(folder, stage):
     return [json.loads((folder / f"{stage}-{rank}.json").read_text()) for rank in range(2)]
 
 
-def test_two_processes_share_batches_keep_equal_weights_and_find_the_optimum(tmp_path):
-    clinic_table(2000).write_parquet(tmp_path / "logs.parquet")
+def in_two_processes(tmp_path, episodes, epochs):
+    clinic_table(episodes).write_parquet(tmp_path / "logs.parquet")
     config = {"discount": 1.0, "data": CLINIC | {"path": "logs.parquet"}}
-    for stage, epochs in zip(STAGES, (12, 3, 1), strict=True):
-        own = {"class_path": f"witnesses.{stage.title()}", "trainer": {"max_epochs": epochs}}
+    for stage, n in zip(STAGES, epochs, strict=True):
+        own = {"class_path": f"witnesses.{stage.title()}", "trainer": {"max_epochs": n}}
         config[stage] = own
     config["model"]["width"] = 48
     (tmp_path / "c.yaml").write_text(to_yaml(config))
-    said = python(
+    return python(
         tmp_path, "-m", "witnesses", "run", "c.yaml", "--out", "run", "--trainer.devices=2"
     )
 
+
+def test_two_processes_share_batches_keep_equal_weights_and_evaluate_once(tmp_path):
+    said = in_two_processes(tmp_path, episodes=200, epochs=(1, 1, 1))
     for stage in STAGES:
         first, second = witnessed(tmp_path, stage)
         assert first["weights"] == second["weights"]
@@ -83,14 +84,18 @@ def test_two_processes_share_batches_keep_equal_weights_and_find_the_optimum(tmp
     first, second = witnessed(tmp_path, "model")
     assert set(first["sizes"]) == set(second["sizes"]) == {128}
     assert not set(first["groups"]) & set(second["groups"])
-    assert len(first["groups"]) + len(second["groups"]) == 1400
+    assert len(first["groups"]) + len(second["groups"]) == 140
     assert witnessed(tmp_path, "controller")[1]["sizes"] == [256]
 
     run = worldmodel.load(tmp_path / "run")
     assert (said.count("Verdict"), run.results["test"]["reads"]) == (1, 1)
     assert len(list((run.path / "tensorboard").glob("*/version_*"))) == len(STAGES)
-    # One process is held to the same bar, in test_pipeline.py.
-    assert clinic_value(run.policy) > CLINIC_OPTIMUM - 0.02
+
+
+@pytest.mark.slow
+def test_two_processes_reach_the_bar_that_one_is_held_to(tmp_path):
+    in_two_processes(tmp_path, episodes=2000, epochs=(12, 3, 1))
+    assert clinic_value(worldmodel.load(tmp_path / "run").policy) > CLINIC_OPTIMUM - 0.02
 
 
 @pytest.mark.slow

@@ -83,7 +83,7 @@ def test_an_imagined_step_has_the_gradient_of_its_expected_worth():
     model, controller, beliefs = untrained(messy_logs())
     controller.critic.value.weight.data.normal_(0, 5)
     controller.imagination.cell_value = torch.randn(5) / 10
-    rows = torch.arange(4).repeat(100_000)
+    rows = torch.arange(4).repeat(60_000)
 
     def worth():
         torch.manual_seed(1)

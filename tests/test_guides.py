@@ -89,6 +89,7 @@ def test_the_guide_to_extending(follow):
 
 
 @pytest.mark.usefixtures("undrawn")
+@pytest.mark.slow
 def test_the_guide_to_the_report(follow, capsys):
     follow("report.md")
     assert capsys.readouterr().out.endswith(" 1000\n")

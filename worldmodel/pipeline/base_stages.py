@@ -23,6 +23,7 @@ from worldmodel.pipeline.folder import RunFolder
 from worldmodel.products import products
 
 LIMITS = ("max_epochs", "max_steps")
+MANY_ROWS = 50_000
 Planner = TypeVar("Planner")
 Examined = tuple[dict[str, Any], Callable[[dict[str, Any]], str]]
 """Results, and what draws the report once they are complete."""
@@ -55,7 +56,8 @@ class BaseStages:
             torch.manual_seed(seed)
             self.logs = self.read.placed()
             getattr(self, stage)(scratch)
-        gc.collect()  # A module and its trainer hold each other, and with them the stage's beliefs.
+        if self.read.episodes.n_rows > MANY_ROWS:
+            gc.collect()  # A module and its trainer hold each other, and with them the beliefs.
 
     @property
     def demands(self) -> Demands:
