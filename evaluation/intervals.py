@@ -75,7 +75,7 @@ def bootstrap(
     ):
         counts = counts if is_own_group else counts[:, member]
         for name, statistic in statistics.items():
-            draws[name].append(statistic(counts))
+            draws[name].append(statistic(counts).clone())
     return {name: _interval(statistics[name], torch.cat(draws[name]), member) for name in draws}
 
 
@@ -87,13 +87,14 @@ def _resampled(n: int, resamples: int, most: int, generator: torch.Generator) ->
     """
     turns = max(1, n // GROUPS_PER_TURN)
     at_once = max(1, most // turns)
+    reused = torch.empty(most, n, dtype=torch.float64)  # Fresh memory costs more than the products.
     for chunk in torch.arange(resamples).split(at_once * turns):
         drawn = torch.randint(n, (-(-len(chunk) // turns), n), generator=generator)
         ones = torch.ones(drawn.shape, dtype=torch.float64)
         counts = torch.zeros_like(ones).scatter_add_(1, drawn, ones)
         turned = counts.repeat(1, 2).unfold(1, n, n // turns)[:, :turns]
         for part in turned.flatten(0, 1)[: len(chunk)].split(most):
-            yield part.contiguous()
+            yield reused[: len(part)].copy_(part)
 
 
 def _interval(statistic: Statistic, draws: Tensor, member: Tensor) -> Interval:
