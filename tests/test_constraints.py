@@ -217,6 +217,7 @@ def test_an_infeasible_limit_is_reported_with_the_nearest(clinic_run, tmp_path, 
 
 
 @pytest.mark.usefixtures("undrawn")
+@pytest.mark.slow
 def test_the_guard_steers_away_from_a_region_that_the_model_finds_attractive(tmp_path):
     """The top dose throughout is worth -0.28, and practice 0.3."""
     quick = {"process.episodes": 400, "model.width": 32, "model.memory": 8}

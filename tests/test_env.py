@@ -99,6 +99,7 @@ DOORS = {
 
 @pytest.mark.usefixtures("undrawn")
 @pytest.mark.usefixtures("hasty")
+@pytest.mark.slow
 def test_a_users_env_is_logged_and_scored_and_its_masks_hold(tmp_path):
     quick = {"trainer": {"max_epochs": 3}}
     run = worldmodel.run(DOORS | {"controller": quick, "finetune": quick}, out=tmp_path)

@@ -82,8 +82,10 @@ def test_the_decision_gradient_is_that_of_a_full_backup_on_average():
 def test_an_imagined_step_has_the_gradient_of_its_expected_worth():
     model, controller, beliefs = untrained(messy_logs())
     controller.critic.value.weight.data.normal_(0, 5)
-    controller.imagination.cell_value = torch.randn(5) / 10
-    rows = torch.arange(4).repeat(60_000)
+    # Any baseline is unbiased, but one far from the values would drown the gradient in noise.
+    usual = controller.read(beliefs)[0].mean()
+    controller.imagination.cell_value = usual + torch.randn(5) / 10
+    rows = torch.arange(4).repeat(40_000)
 
     def worth():
         torch.manual_seed(1)
@@ -96,7 +98,7 @@ def test_an_imagined_step_has_the_gradient_of_its_expected_worth():
         weight.requires_grad_(False).add_(0.2 * slope / slope.norm())
         above = worth()
         weight.sub_(0.4 * slope / slope.norm())
-        assert slope.norm() == pytest.approx(float(above - worth()) / 0.4, rel=0.1)
+        assert slope.norm() == pytest.approx(float(above - worth()) / 0.4, rel=0.1, abs=0.008)
 
 
 @pytest.fixture

@@ -61,6 +61,7 @@ def assert_readable(report):
     assert all(title in text for title in ("What the logs hold", "Importance weights", "Methods"))
 
 
+@pytest.mark.slow
 def test_the_icu_guide(follow):
     table = icu_table(60)
     table.with_columns(table["icustayid"] + 7_654_000).write_csv("stays.csv")

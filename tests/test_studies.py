@@ -9,6 +9,7 @@ from worldmodel.pipeline.studies.common import QUIET, Options
 from worldmodel.pipeline.studies.safety_tables import exact_frontier
 
 
+@pytest.mark.slow
 def test_the_paper_study_shares_its_first_stages_and_draws_its_figures(tmp_path, monkeypatch):
     stages, run_stages = [], paper.run_stages
 
@@ -42,6 +43,7 @@ def test_gains_from_fine_tuning_are_paired_by_seed():
     )
 
 
+@pytest.mark.slow
 def test_the_safety_study_scores_policies_beside_the_exact_trade_off(tmp_path, monkeypatch):
     def gather(replicate, jobs, options):
         wanted = [job for job in jobs if job.policy in ("limit 1", "guarded", "unguarded")]
