@@ -29,6 +29,7 @@ TASKS = {
     # The work, our task, the peer's environment and task, and the unit of the work.
     "run": ("The default run; 20,000 CQL updates", "run", "d3rlpy", "cql_fit", "s"),
     "ddqn": ("DDQN updates", "ddqn", "d3rlpy", "ddqn", "/s"),
+    "bare": ("DDQN updates; a bare torch loop", "ddqn", None, "bare", "/s"),
     "cql": ("CQL updates", "cql", "d3rlpy", "cql", "/s"),
     "ppo": ("Controller steps; PPO", "steps", "sb3", "ppo", "/s"),
     "small-ppo": ("In a small model; PPO", "small_steps", "sb3", "ppo", "/s"),

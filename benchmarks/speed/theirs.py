@@ -35,6 +35,36 @@ def ddqn():
     return _d3rlpy("DoubleDQNConfig", 1500)[1] / 1500
 
 
+def bare():
+    """The least that a DDQN update can cost in torch: no trainer, logging or validation."""
+    import torch
+    from torch.nn import Linear, ReLU, Sequential
+
+    from worldmodel.products import products
+
+    obs, action, reward = map(torch.tensor, logs(2000))
+    online, target = (
+        Sequential(
+            Linear(COLUMNS, WIDTH), ReLU(), Linear(WIDTH, WIDTH), ReLU(), Linear(WIDTH, ACTIONS)
+        )
+        for _ in range(2)
+    )
+    optimizer = torch.optim.AdamW(online.parameters(), fused=True)
+
+    def update():
+        rows = torch.randint(len(obs) - 1, (BATCH,))
+        with torch.no_grad():
+            after = obs[rows + 1]
+            later = target(after).gather(1, online(after).argmax(1, keepdim=True))
+        q = online(obs[rows]).gather(1, action[rows, None])
+        optimizer.zero_grad()
+        (q - reward[rows, None] - 0.99 * later).square().mean().backward()
+        optimizer.step()
+
+    with products(repeated=True):
+        return timed(update, 1500)
+
+
 def act():
     learner, row = _d3rlpy("DiscreteCQLConfig", 10)[0], logs(1)[0][:1]
     return timed(lambda: learner.predict(row), 500)
