@@ -104,21 +104,21 @@ class Audit:
         self,
         policy: Callable[[Situation], Tensor],
         points: Tensor,
-        seen: list[Situation] | None = None,
+        seen: list[tuple[Situation, Tensor]] | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Each imagined episode's costs [n, C], and its chance of leaving practice [n].
 
-        The situations that it meets are added to `seen`.
+        The situations that it meets are added to `seen`, for `while_running`.
         """
         totals, departure = torch.zeros(len(points), len(self.names)), torch.zeros(len(points))
         luck = seeded(0)
         for visit in visits(
             self.model, lambda at, _: policy(at), self.train, points, self.steps, generator=luck
         ):
-            totals[visit.alive] += (self.costs(visit.at) * visit.chances[:, None]).sum(-1)
-            departure[visit.alive] += (visit.chances - visit.at.practice).abs().sum(-1) / 2
+            visit.add_to(totals, (self.costs(visit.at) * visit.chances[:, None]).sum(-1))
+            visit.add_to(departure, (visit.chances - visit.at.practice).abs().sum(-1) / 2)
             if seen is not None:
-                seen.append(visit.at)
+                seen.append((visit.at, visit.running))
         return totals, departure.clamp(max=1)
 
     @cached_property
@@ -155,7 +155,7 @@ class Audit:
         self,
         policy: Callable[[Situation], Tensor],
         share: float = 1.0,
-        seen: list[Situation] | None = None,
+        seen: list[tuple[Situation, Tensor]] | None = None,
     ) -> Reading:
         """From this share of the usual number of imagined episodes.
 

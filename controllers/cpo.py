@@ -14,7 +14,8 @@ from controllers.policy_gradient import PolicyGradient
 from worldmodel.beliefs import Beliefs
 from worldmodel.dynamics.model import WorldModel
 from worldmodel.networks import Situation
-from worldmodel.tuples import join, take
+from worldmodel.rollout import while_running
+from worldmodel.tuples import take
 
 STEPS_PER_EPOCH, STATES, DAMPING, BACKTRACKS, SWEEPS = 10, 1024, 0.01, 8, 50
 OVERDRAFT = 0.02
@@ -92,18 +93,18 @@ class CPO(PolicyGradient):
     def steer(self) -> None:
         if self.updates % (self.updates_per_epoch // STEPS_PER_EPOCH):
             return
-        lagrangian, seen = self.lagrangian, list[Situation]()
+        lagrangian, seen = self.lagrangian, list[tuple[Situation, Tensor]]()
         self.rule.price.zero_()
         lagrangian.note(reading := lagrangian.audit.read(self.rule, share=0.1, seen=seen))
         lagrangian.watch(reading.excess > 0, updates=self.updates_per_epoch)
-        visited, watched = join(*seen), list(lagrangian.targets)
+        visited, watched = while_running(seen), list(lagrangian.targets)
         at = take(visited, torch.randint(len(visited.cell), (STATES,)))
         with torch.no_grad():
             costs = [self.rule.costs[i](at) / lagrangian.audit.scale[i] for i in watched]
             departure = (self.rule(at).clamp(min=1e-9) / at.practice.clamp(min=1e-9)).log()
             worth = self.critic(at) / self.critic.scale - self.pull * departure
             values = torch.stack([worth, *costs])
-        length = len(visited.cell) / len(seen[0].cell)
+        length = len(visited.cell) / len(seen[0][1])
         self.improve(at, length * values, reading.excess[watched])
 
     def improve(self, at: Situation, values: Tensor, excess: Tensor) -> None:

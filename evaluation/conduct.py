@@ -12,8 +12,7 @@ from worldmodel.beliefs import Beliefs
 from worldmodel.dynamics.model import WorldModel
 from worldmodel.logs.episodes import Episodes
 from worldmodel.networks import Situation, pick
-from worldmodel.rollout import spread_starts, visits, whole_episode
-from worldmodel.tuples import join
+from worldmodel.rollout import Visit, spread_starts, visits, while_running, whole_episode
 
 IMAGINED_STEPS, FEWEST_EPISODES, LONGEST = 40_000, 50, 2000
 
@@ -52,8 +51,9 @@ def imagined_steps(
     episodes = logs.episodes
     n = min(IMAGINED_STEPS * len(episodes) // episodes.n_rows, 10 * len(episodes))
     starts, most = spread_starts(logs, max(FEWEST_EPISODES, n)), min(LONGEST, whole_episode(model))
-    steps = (
-        Steps(
+
+    def steps(v: Visit) -> tuple[Steps, Tensor]:
+        return Steps(
             model.encoder.latest(v.state),
             v.state.action,
             v.action,
@@ -61,10 +61,9 @@ def imagined_steps(
             v.step.end,
             v.step.outcome,
             v.state.step == 0,
-        )
-        for v in visits(model, lambda at, _: policy(at), logs, starts, most)
-    )
-    return join(*steps)
+        ), v.running
+
+    return while_running(map(steps, visits(model, lambda at, _: policy(at), logs, starts, most)))
 
 
 def _mean(values: Tensor) -> float | None:

@@ -49,8 +49,8 @@ def best_constant(model: WorldModel, logs: Beliefs, n: int = 400) -> int:
     action = candidates.repeat_interleave(n)
     each = torch.eye(model.schema.n_actions)
 
-    def choose(at: Situation, alive: Tensor) -> Tensor:
-        return only_allowed(each[action[alive]], at.practice)
+    def choose(at: Situation, among: Tensor) -> Tensor:
+        return only_allowed(each[action[among]], at.practice)
 
     returns = imagined_returns(model, choose, logs, spread_starts(logs, n).repeat(len(candidates)))
     return int(candidates[returns.view(-1, n).mean(1).argmax()])

@@ -65,7 +65,8 @@ def _stall():
     if watching:
         frames = [f for f in traceback.extract_stack() if "site-packages" not in f.filename]
         place = next(f for f in reversed(frames) if f.filename != __file__)
-        stalls[watching[-1]].add(f"{place.filename}:{place.lineno}")
+        is_kept = any(frame.filename.endswith("memo.py") for frame in frames)
+        stalls[watching[-1]].add("memo" if is_kept else f"{place.filename}:{place.lineno}")
 
 
 def _check(function, args, kwargs, tensors):

@@ -18,6 +18,7 @@ from evaluation.costs import CostModel
 from evaluation.intervals import Interval
 from evaluation.limits import overrule, status
 from evaluation.verdict import Findings
+from worldmodel import rollout
 from worldmodel.beliefs import Beliefs
 from worldmodel.logs.summary import summarise
 from worldmodel.pipeline import sources
@@ -98,6 +99,26 @@ def test_the_rest_of_a_cut_episode_counts_towards_the_logged_cost():
     reading = audit.read(lambda at: at.practice)
     assert [audit.limit.item(), reading.estimate.item()] == pytest.approx([5, 5])
     assert reading.excess < 0
+
+
+@pytest.mark.parametrize("is_device", [False, True])
+def test_a_rollout_counts_only_until_it_ends(monkeypatch, is_device):
+    monkeypatch.setattr(rollout, "can_look", lambda _: not is_device)
+    columns = {"id": [0] * 70, "t": range(70), "x": np.arange(70.0), "r": [0] * 70}
+    logs = read(columns | {"a": [0, 1] * 35, "done": [False] * 70}, terminated="done", horizon=80)
+    beliefs = Beliefs.of(model := random_model(logs), logs.episodes, 1.0)
+
+    def steps_from(points, discount):
+        seen = [*rollout.visits(model, lambda at, _: at.practice, beliefs, points, 80, discount)]
+        total = torch.zeros(len(points))
+        for visit in seen:
+            visit.add_to(total, torch.ones(len(visit.among)))
+        steps = rollout.while_running((visit.state, visit.running) for visit in seen).step
+        assert (len(steps), steps.max() < 80) == (total.sum(), True)
+        return total
+
+    assert steps_from(torch.tensor([0, 69, 10, 16]), 1.0).tolist() == [80, 11, 70, 64]
+    assert steps_from(torch.zeros(1000).long(), 0.5).mean() == pytest.approx(2, abs=0.15)
 
 
 def test_a_cost_that_is_a_coin_toss_has_the_margin_of_its_logged_mean():

@@ -31,9 +31,9 @@ def python(folder, *words):
 
 
 @pytest.mark.parametrize("cases", ["discrete", pytest.param(SLOW_CASES, marks=pytest.mark.slow)])
-def test_every_stage_stays_on_its_device_and_no_training_rollout_waits_for_it(tmp_path, cases):
+def test_every_stage_stays_on_its_device_and_no_rollout_waits_for_it(tmp_path, cases):
     stalls = json.loads(python(tmp_path, HERE / "on_device.py", tmp_path, *cases.split()))
-    assert list(stalls) == ["play"], stalls  # An audit drops the episodes that have ended.
+    assert stalls == {"play": ["memo"]}  # An audit's first step reads which prices are set.
     for case in cases.split():
         assert worldmodel.load(tmp_path / case).results["verdict"]
 
