@@ -149,11 +149,14 @@ def blind(clinic_run, tmp_path_factory):
 
 @pytest.mark.slow
 def test_the_value_gradient_alone_repairs_a_model_that_is_blind_to_actions(blind, tmp_path):
-    """With the likelihood off, only the gradient through the planner can teach what drugs do."""
+    """With the likelihood off, only the gradient through the planner can teach what drugs do.
+
+    Nothing then holds the model back, so at three times this rate some models overshoot.
+    """
     controller = copy.deepcopy(blind)
     model = controller.imagination.simulator.model
     before, encoder = clinic_value(Policy(model, controller.rule)), copy.deepcopy(model.encoder)
-    tuner = Fitting("finetune", {"likelihood_weight": 0, "learning_rate": 3e-4}, "", tmp_path)
+    tuner = Fitting("finetune", {"likelihood_weight": 0, "learning_rate": 1e-4}, "", tmp_path)
     prepared(tuner.module, controller)
     tuner.fit()
     assert before < 0.3
