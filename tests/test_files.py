@@ -95,6 +95,15 @@ def test_spellings(tmp_path, clean, name):
     assert logs.digest() == clean.digest()
 
 
+@pytest.mark.parametrize("word", ["\u22125 kg", "\u226565", "°C", "é", "漢字"])
+def test_valid_utf_8_is_never_taken_for_another_encoding(tmp_path, word):
+    rows = "".join(
+        f"p{i},0,88.8,{unit},0,0.25,true\n" for i, unit in enumerate([word, "Ward"] * 50)
+    )
+    logs = load(tmp_path / "logs.csv", "id,t,x,unit,a,r,done\n" + rows)
+    assert set(logs.schema.features[1].categories) == {word, "Ward"}
+
+
 def test_other_containers(tmp_path, clean):
     frame = pl.read_csv(tmp_path / "clean.csv", try_parse_dates=True)
     frame.with_columns(pl.col("a").cast(pl.Float32)).write_parquet(tmp_path / "logs.parquet")

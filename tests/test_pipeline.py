@@ -1,8 +1,10 @@
 """The commands, as a user runs them."""
 
+import io
 import json
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import polars as pl
@@ -206,6 +208,17 @@ def test_check_keeps_notes_on_spelling_off_standard_output(capsys):
     other = capsys.readouterr()
     assert (other.out, clean.err) == (clean.out, "")
     assert "separated by ';'" in other.err
+
+
+@pytest.mark.usefixtures("project")
+def test_a_name_that_the_terminal_cannot_show_is_escaped(monkeypatch):
+    Path("other.csv").write_bytes(
+        Path("study/stays.csv").read_text().replace("blue", "青").encode()
+    )
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(shown := io.BytesIO(), "cp1252"))
+    assert command("check study/c.yaml --data.path=other.csv") == 0
+    sys.stdout.flush()
+    assert rb"\u9752" in shown.getvalue()
 
 
 @pytest.mark.usefixtures("project", "undrawn")

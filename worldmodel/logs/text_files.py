@@ -6,6 +6,7 @@ import gzip
 import io
 import logging
 import lzma
+import math
 import re
 import zipfile
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from worldmodel.logs.sheets import Sheet, plain
 
 log = logging.getLogger(__name__)
 LINES_ABOVE_HEADER = 50
+ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 SEPARATORS = ["\t", ";", "|", ","]
 BETWEEN_CELLS = re.compile(r'[,;|\t"#]')
 UNPACK: dict[str, Callable[[bytes], bytes]] = {
@@ -68,9 +70,9 @@ def read_text(path: Path, wanted: list[str]) -> list[Sheet]:
 
 
 def _sheet(source: str, raw: bytes, wanted: list[str]) -> Sheet:
-    decoded = charset_normalizer.from_bytes(
-        raw, threshold=1.0, cp_isolation=["utf_8", "utf_16", "cp1252"]
-    ).best()
+    # The library's own ranking prefers Windows-1252 for some UTF-8, such as true minus signs.
+    readings = charset_normalizer.from_bytes(raw, threshold=math.inf, cp_isolation=ENCODINGS)
+    decoded = min(readings, key=lambda reading: ENCODINGS.index(reading.encoding), default=None)
     if decoded is None or "\0" in (content := str(decoded)):
         raise InputError(f"{source}: not a text table. Save it as CSV (UTF-8) or Parquet.")
     if not content.strip():

@@ -3,6 +3,7 @@
 import argparse
 import errno
 import importlib
+import io
 import logging
 import sys
 import threading
@@ -104,6 +105,8 @@ def split_overrides(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Exit with 0 when done, 2 on bad input, and 1 if a stage could not finish."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     notes, handler = logging.getLogger("worldmodel"), logging.StreamHandler()
     notes.setLevel(logging.INFO)
     notes.addHandler(handler)
