@@ -37,7 +37,12 @@ def in_chunks(function: Callable[[Tensor], Tensor], rows: Tensor, size: int) -> 
     """A function of rows, in parts that fit the cache. An exported graph has no such loop."""
     if torch.compiler.is_exporting() or len(rows) <= (size := size * (1 if rows.is_cpu else 16)):
         return function(rows)
-    return torch.cat([function(part) for part in rows.split(size)])
+    # Small results that were kept until the end would stop the heap from reusing each part's room.
+    first = function(rows[:size])
+    results = first.new_empty(len(rows), *first.shape[1:])
+    for start in range(0, len(rows), size):
+        results[start : start + size] = function(rows[start : start + size]) if start else first
+    return results
 
 
 def ridge(inputs: Tensor, targets: Tensor, penalty: float = 1.0) -> Tensor:
